@@ -1,0 +1,134 @@
+#include "aten/allocator.h"
+
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <algorithm>
+#include <array>
+
+#include "aten/backend.h"
+#include "aten/errors.h"
+
+namespace torus::aten {
+namespace {
+
+using c10::CachingAllocator::Stat;
+
+/// What the storages of one device add up to, whether or not they have been computed yet.
+struct Usage {
+  std::mutex mutex;
+  Stat count;
+  Stat bytes;
+  int64_t refusals = 0;
+};
+
+Usage& usage(c10::DeviceIndex device) {
+  static auto& all = *new std::array<Usage, kMaxDevices>();
+  return all[static_cast<uint8_t>(device)];
+}
+
+// Libraries compare address ranges to find shared tensors, so each storage gets a range of its
+// own. They lie where no process has memory.
+void* next_address(int64_t bytes) {
+  constexpr uint64_t kAlignment = 512;
+  constexpr uint64_t kFirst = uint64_t{1} << 62;
+  static std::atomic<uint64_t> used = 0;
+  if (bytes == 0) return nullptr;
+  const uint64_t start = used.fetch_add((bytes + kAlignment) / kAlignment * kAlignment);
+  return reinterpret_cast<void*>(kFirst + start % kFirst);  // NOLINT(performance-no-int-to-ptr)
+}
+
+void free_contents(void* context) {
+  const std::unique_ptr<Contents> contents(static_cast<Contents*>(context));
+  Usage& used = usage(contents->device());
+  const std::lock_guard lock(used.mutex);
+  used.count.decrease(1);
+  used.bytes.decrease(contents->bytes());
+}
+
+class Allocator final : public c10::DeviceAllocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    return aten::allocate(current_device(), static_cast<int64_t>(bytes));
+  }
+
+  void copy_data(void* /*to*/, const void* /*from*/, size_t /*bytes*/) const override {
+    TORCH_CHECK_NOT_IMPLEMENTED(false, "TPU memory cannot be copied through its address.");
+  }
+
+  bool initialized() override { return open_runtime_or_null() != nullptr; }
+  // We keep no pool, and all streams share one order.
+  void emptyCache(c10::MempoolId_t /*pool*/) override {}
+  void recordStream(const c10::DataPtr& /*pointer*/, c10::Stream /*stream*/) override {}
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
+    device = resolve_device(device);
+    const int64_t in_buffers = runtime().device(device).memory().in_use();
+    Usage& used = usage(device);
+    const std::lock_guard lock(used.mutex);
+    Stat reserved = used.bytes;
+    reserved.current = std::max(reserved.current, in_buffers);
+    reserved.peak = std::max(reserved.peak, reserved.current);
+
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    stats.allocation[kAll] = stats.active[kAll] = stats.segment[kAll] = used.count;
+    stats.allocated_bytes[kAll] = stats.active_bytes[kAll] = stats.requested_bytes[kAll] =
+        used.bytes;
+    stats.reserved_bytes[kAll] = reserved;
+    stats.num_ooms = used.refusals;
+    return stats;
+  }
+
+  void resetAccumulatedStats(c10::DeviceIndex device) override {
+    Usage& used = usage(resolve_device(device));
+    const std::lock_guard lock(used.mutex);
+    used.count.reset_accumulated();
+    used.bytes.reset_accumulated();
+    used.refusals = 0;
+  }
+
+  void resetPeakStats(c10::DeviceIndex device) override {
+    Usage& used = usage(resolve_device(device));
+    const std::lock_guard lock(used.mutex);
+    used.count.reset_peak();
+    used.bytes.reset_peak();
+  }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    const int64_t total = runtime().device(resolve_device(device)).memory().total();
+    const int64_t reserved = getDeviceStats(device).reserved_bytes[0].current;
+    return {std::max<int64_t>(total - reserved, 0), total};
+  }
+};
+
+const bool kRegistered = (c10::SetAllocator(kDeviceType, allocator()), true);
+
+}  // namespace
+
+Contents& Contents::of(const c10::DataPtr& pointer) {
+  TORCH_CHECK(pointer.get_deleter() == &free_contents,
+              "This TPU storage was made from an address, and TPU memory has none.");
+  return *static_cast<Contents*>(pointer.get_context());
+}
+
+c10::DataPtr allocate(c10::DeviceIndex device, int64_t bytes) {
+  const engine::Memory& memory = runtime().device(device).memory();
+  Usage& used = usage(device);
+  const std::lock_guard lock(used.mutex);
+  // Outside debug mode many storages never take memory, so only a hopeless one is refused here.
+  const int64_t taken = switches().mode == engine::Mode::kDebug ? used.bytes.current : 0;
+  if (bytes < 0 || bytes > memory.limit() - taken) {
+    ++used.refusals;
+    raise(memory.shortage(bytes, used.bytes.current));
+  }
+  used.count.increase(1);
+  used.bytes.increase(bytes);
+  return {next_address(bytes), new Contents(device, bytes), &free_contents, {kDeviceType, device}};
+}
+
+c10::Allocator* allocator() {
+  static auto* instance = new Allocator();
+  return instance;
+}
+
+}  // namespace torus::aten

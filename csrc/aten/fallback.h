@@ -1,0 +1,17 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "aten/fallback_counts.h"
+
+namespace torus::aten {
+
+/// Runs `op` on the CPU with the arguments' real data, counts that, and warns once for each op.
+torch::jit::Stack fall_back(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
+
+/// Runs `op` on the CPU with `stand_in` in place of each device tensor, to learn its errors or its
+/// results' dtypes. No data leaves the device.
+torch::jit::Stack rehearse(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
+                           at::Tensor (*stand_in)(const at::Tensor&));
+
+}  // namespace torus::aten

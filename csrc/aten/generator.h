@@ -1,0 +1,19 @@
+#pragma once
+
+#include <ATen/core/Generator.h>
+
+namespace torus::aten {
+
+const at::Generator& default_generator(c10::DeviceIndex device);
+at::Generator new_generator(c10::DeviceIndex device);
+
+/// A stretch of a generator's sequence that no other call will get.
+struct Draw {
+  uint64_t seed = 0;
+  uint64_t offset = 0;
+};
+
+/// Takes `words` (a multiple of four) from `generator`, or from the device's default one.
+Draw draw(const std::optional<at::Generator>& generator, c10::DeviceIndex device, uint64_t words);
+
+}  // namespace torus::aten

@@ -1,0 +1,93 @@
+// Kernels for ops whose shapes depend on data. Each reads one count from the device.
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/count_nonzero.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/nonzero_static.h>
+#include <torch/library.h>
+
+#include "aten/operator.h"
+
+namespace torus::aten {
+namespace {
+
+using Indices = c10::List<std::optional<at::Tensor>>;
+
+bool is_mask(const at::Tensor& index) {
+  return index.scalar_type() == at::kBool || index.scalar_type() == at::kByte;
+}
+
+at::Tensor nonzero(const at::Tensor& self) {
+  const int64_t count = self.numel() == 0 ? 0 : at::count_nonzero(self).item<int64_t>();
+  if (count == 0 || self.dim() == 0)
+    return at::empty({count, self.dim()}, self.options().dtype(at::kLong));
+  return at::nonzero_static(self, count);
+}
+
+void check_mask(const at::Tensor& self, const at::Tensor& mask, int64_t axis) {
+  TORCH_CHECK_INDEX(
+      axis + mask.dim() <= self.dim() && mask.sizes() == self.sizes().slice(axis, mask.dim()),
+      "The shape of the mask ", mask.sizes(), " does not match the shape of the indexed tensor ",
+      self.sizes(), " at index ", axis);
+}
+
+/// Masks become one index for each of their dimensions, and all move to the device.
+Indices integer_indices(const at::Tensor& self, const Indices& indices) {
+  Indices result;
+  for (const std::optional<at::Tensor> index : indices) {
+    if (!index || !index->defined()) {
+      result.push_back(std::nullopt);
+      continue;
+    }
+    TORCH_CHECK(index->is_cpu() || index->device() == self.device(),
+                "indices should be either on cpu or on the same device as the indexed tensor (",
+                self.device(), ")");
+    if (!is_mask(*index)) {
+      result.push_back(index->to(self.device()));
+      continue;
+    }
+    check_mask(self, *index, static_cast<int64_t>(result.size()));
+    for (const at::Tensor& column : index->nonzero().to(self.device()).unbind(1))
+      result.push_back(column);
+  }
+  return result;
+}
+
+at::Tensor index(const at::Tensor& self, const Indices& indices) {
+  static Operator& lowered = Operator::named("index.Tensor");
+  return lowered.call({self, integer_indices(self, indices)})[0];
+}
+
+at::Tensor& index_put(at::Tensor& self, const Indices& indices, const at::Tensor& values,
+                      bool accumulate, bool unsafe) {
+  // `x[mask] = number` needs no count.
+  const at::Tensor only =
+      indices.size() == 1 ? indices.get(0).value_or(at::Tensor()) : at::Tensor();
+  if (only.defined() && only.scalar_type() == at::kBool && values.dim() == 0 && !accumulate &&
+      values.dtype() == self.dtype()) {
+    check_mask(self, only, 0);
+    Dims sizes = only.sizes().vec();
+    sizes.resize(self.dim(), 1);
+    return self.masked_fill_(only.to(self.device()).view(sizes), values);
+  }
+  static Operator& lowered = Operator::named("_index_put_impl_");
+  lowered.call({self, integer_indices(self, indices), values, accumulate, unsafe});
+  return self;
+}
+
+at::Tensor masked_select(const at::Tensor& self, const at::Tensor& mask) {
+  TORCH_CHECK(mask.scalar_type() == at::kBool, "masked_select: expected BoolTensor for mask");
+  const Dims sizes = at::infer_size(self.sizes(), mask.sizes());
+  return index(self.expand(sizes).flatten(), Indices{mask.expand(sizes).flatten()});
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  m.impl("nonzero", TORCH_FN(nonzero));
+  m.impl("index.Tensor", TORCH_FN(index));
+  m.impl("_index_put_impl_", TORCH_FN(index_put));
+  m.impl("masked_select", TORCH_FN(masked_select));
+}
+
+}  // namespace torus::aten

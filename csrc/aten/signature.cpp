@@ -1,0 +1,253 @@
+#include "aten/signature.h"
+
+#include <ATen/Context.h>
+#include <ATen/native/TypeProperties.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/zeros.h>
+
+#include <bit>
+
+#include "aten/backend.h"
+#include "aten/dtypes.h"
+#include "aten/fallback.h"
+#include "aten/storage.h"
+
+namespace torus::aten {
+namespace {
+
+using ops::Passing;
+
+// Each argument's words begin with one of these, so that no two calls share a key.
+enum Tag : uint8_t { kNone, kTensor, kHostTensor, kData, kList, kInteger, kReal, kText, kOther };
+
+constexpr uint64_t tagged(Tag tag, uint64_t detail = 0) { return detail << 8 | tag; }
+
+bool is_absent(const c10::IValue& argument, Passing passing) {
+  return argument.isNone() || (argument.isTensor() && !argument.toTensor().defined()) ||
+         (passing == Passing::kFactor && argument.isInt() && argument.toInt() == 1);
+}
+
+// On a TPU, float32 products take the one-pass path unless the user has chosen a precision.
+ir::Precision float32_precision() {
+  if (const auto chosen = switches().precision.load()) return *chosen;
+  switch (at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL)) {
+    case at::Float32Precision::IEEE:
+      return ir::Precision::kHighest;
+    case at::Float32Precision::TF32:
+      return ir::Precision::kHigh;
+    default:
+      return ir::Precision::kDefault;
+  }
+}
+
+at::Tensor one_element(const at::Tensor& tensor) {
+  return at::ones(Dims(tensor.dim() > 0 ? 1 : 0, 1), tensor.scalar_type());
+}
+
+at::Tensor zeros_of_same_shape(const at::Tensor& tensor) {
+  return at::zeros(tensor.sizes(), tensor.scalar_type());
+}
+
+bool names_dtype(const c10::Argument& argument) {
+  const auto optional = argument.real_type()->cast<c10::OptionalType>();
+  return (optional ? optional->getElementType() : argument.real_type())->kind() ==
+         c10::TypeKind::ScalarTypeType;
+}
+
+ops::Argument static_argument(const c10::IValue& argument, const c10::Argument& declared) {
+  if (names_dtype(declared)) return dtype_of(argument.toScalarType());
+  if (argument.isString()) return argument.toStringRef();
+  if (argument.isList()) {
+    Dims numbers;
+    for (const c10::IValue& element : argument.toListRef())
+      numbers.push_back(element.toScalar().toLong());
+    return numbers;
+  }
+  const c10::Scalar number = argument.toScalar();
+  ops::supported_if(!number.isComplex());
+  const bool integral = !number.isFloatingPoint();
+  return ops::Number{number.toDouble(), integral ? number.toLong() : 0, integral};
+}
+
+bool holds_tensors(const c10::Argument& declared) {
+  return declared.type()->isSubtypeOf(*c10::ListType::ofTensors()) ||
+         declared.type()->isSubtypeOf(*c10::ListType::ofOptionalTensors());
+}
+
+}  // namespace
+
+Binding::Binding(c10::OperatorHandle op, c10::OperatorHandle written_for, const ops::Lowering& body)
+    : overload(std::move(op)), functional(std::move(written_for)), lowering(body) {
+  const auto& arguments = overload.schema().arguments();
+  in_place = overload.schema().is_mutable({c10::SchemaArgType::input, 0});
+  for (int32_t i = 0; i < std::ssize(arguments); ++i) {
+    const std::string& name = arguments[i].name();
+    if (name == "generator") {
+      generator = i;
+    } else if (name == "device") {
+      device = i;
+    } else if (name != "layout" && name != "pin_memory" && name != "non_blocking") {
+      (positions.size() < lowering.passing.size() ? positions : unknown).push_back(i);
+    }
+  }
+  TORCH_CHECK(positions.size() == lowering.passing.size(),
+              "The lowering has too many parameters for ", overload.schema());
+}
+
+Signature::Signature(const Binding& binding, c10::ArrayRef<c10::IValue> arguments)
+    : binding_(binding),
+      arguments_(arguments),
+      check_nans_(switches().mode == engine::Mode::kDebug && switches().check_nans) {
+  if (binding.lowering.uses_precision) precision_ = float32_precision();
+  key_.push_back(static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()) << 8 |
+                 static_cast<uint64_t>(precision_) << 1 | (check_nans_ ? 1 : 0));
+  for (size_t i = 0; i < binding.positions.size(); ++i) {
+    add_argument(arguments[binding.positions[i]], binding.lowering.passing[i],
+                 i > 0 || !binding.in_place);
+  }
+  for (const int32_t position : binding.unknown) add_static(arguments[position]);
+  if (device_ < 0) {
+    const bool named = binding.device >= 0 && arguments[binding.device].isDevice();
+    device_ =
+        named ? resolve_device(arguments[binding.device].toDevice().index()) : current_device();
+  }
+}
+
+void Signature::add_argument(const c10::IValue& argument, Passing passing, bool may_be_on_host) {
+  if (is_absent(argument, passing)) {
+    key_.push_back(tagged(kNone));
+  } else if (argument.isTensor()) {
+    add_tensor(argument.toTensor(), may_be_on_host);
+  } else if (passing != Passing::kStatic) {
+    key_.push_back(tagged(kData, static_cast<uint64_t>(argument.toScalar().type())));
+  } else {
+    add_static(argument);
+  }
+}
+
+void Signature::add_tensor(const at::Tensor& tensor, bool may_be_on_host) {
+  const auto dtype = static_cast<uint64_t>(tensor.scalar_type());
+  if (may_be_on_host && tensor.is_cpu() && tensor.dim() == 0) {
+    const bool wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
+    return key_.push_back(tagged(kHostTensor, dtype << 1 | (wrapped ? 1 : 0)));
+  }
+  const c10::Device device = tensor.device();
+  TORCH_CHECK(device.is_privateuseone() && (device_ < 0 || device_ == device.index()),
+              "Expected all tensors to be on the same device, but found at least two devices, ",
+              c10::Device(kDeviceType, device_ < 0 ? current_device() : device_), " and ", device,
+              "! (in ", binding_.overload.schema().name(), ")");
+  device_ = device.index();
+  tensors_.push_back(&tensor);
+  values_.push_back(value_of(tensor));
+
+  const Type& stored = *values_.back()->type();
+  const uint64_t lazy_bits = (tensor.is_conj() ? 2 : 0) | (tensor.is_neg() ? 1 : 0);
+  key_.push_back(
+      tagged(kTensor, static_cast<uint64_t>(tensor.dim()) << 40 | stored.dims.size() << 24 |
+                          static_cast<uint64_t>(stored.dtype) << 16 | dtype << 8 | lazy_bits));
+  key_.append(tensor.sizes().begin(), tensor.sizes().end());
+  key_.append(tensor.strides().begin(), tensor.strides().end());
+  key_.append(stored.dims.begin(), stored.dims.end());
+}
+
+void Signature::add_static(const c10::IValue& argument) {
+  if (argument.isInt() || argument.isBool()) {
+    key_.append({tagged(kInteger, argument.isBool() ? 1 : 0),
+                 static_cast<uint64_t>(argument.toScalar().toLong())});
+  } else if (argument.isDouble()) {
+    key_.append({tagged(kReal), std::bit_cast<uint64_t>(argument.toDouble())});
+  } else if (argument.isString()) {
+    const std::string& text = argument.toStringRef();
+    key_.push_back(tagged(kText, text.size()));
+    key_.append(text.begin(), text.end());
+  } else if (argument.isList()) {
+    key_.push_back(tagged(kList, argument.toListRef().size()));
+    for (const c10::IValue& element : argument.toListRef())
+      add_argument(element, Passing::kStatic, false);
+  } else {
+    key_.push_back(tagged(argument.isNone() ? kNone : kOther));
+  }
+}
+
+bool Signature::offsets_suit(const ops::Recipe& recipe) const {
+  for (size_t i = 0; i < tensors_.size(); ++i) {
+    if (!recipe.accesses[i].admits(tensors_[i]->storage_offset())) return false;
+  }
+  return true;
+}
+
+ops::Tracer::Request Signature::request() const {
+  ops::Tracer::Request request{.op_name = binding_.overload.schema().name(),
+                               .in_place = binding_.in_place,
+                               .check_nans = check_nans_};
+  if (binding_.lowering.pointwise == ops::Pointwise::kNo) return request;
+
+  // A pointwise op's dtypes and their errors do not depend on sizes, so one element tells them.
+  request.result_dtype =
+      dtype_of(rehearse(binding_.functional, arguments_, one_element)[0].toTensor().scalar_type());
+  at::native::ResultTypeState promotion;
+  for (const c10::IValue& argument : arguments_) {
+    if (argument.isTensor())
+      promotion = at::native::update_result_type_state(argument.toTensor(), promotion);
+    if (argument.isScalar())
+      promotion = at::native::update_result_type_state(argument.toScalar(), promotion);
+  }
+  request.common_dtype = dtype_of(at::native::result_type(promotion));
+  return request;
+}
+
+std::optional<ops::Recipe> Signature::trace(const ops::Recipe* outgrown) const {
+  ops::Tracer tracer;
+  tracer.call().default_float = dtype_of(c10::get_default_dtype_as_scalartype());
+  tracer.call().float32_precision = precision_;
+
+  size_t next_tensor = 0;
+  const auto read_next_tensor = [&] {
+    const size_t i = next_tensor++;
+    if (outgrown == nullptr) return tracer.tensor({view_of(*tensors_[i]), *values_[i]->type()});
+    const ops::Access& access = outgrown->accesses[i];
+    const int64_t offset = tensors_[i]->storage_offset();
+    return tracer.tensor(access.admits(offset) ? access : access.generalized(offset));
+  };
+  const auto& declared = binding_.overload.schema().arguments();
+  const auto convert = [&](int32_t position, Passing passing) -> ops::Argument {
+    const c10::IValue& argument = arguments_[position];
+    if (is_absent(argument, passing)) return {};
+    if (argument.isTensor()) {
+      const at::Tensor& tensor = argument.toTensor();
+      return on_device(tensor) ? read_next_tensor()
+                               : tracer.scalar(dtype_of(tensor.scalar_type()), position);
+    }
+    if (passing != Passing::kStatic)
+      return tracer.scalar(dtype_of(argument.toScalar().type()), position);
+    if (!holds_tensors(declared[position])) return static_argument(argument, declared[position]);
+    ir::Values list;
+    for (const c10::IValue& element : argument.toListRef()) {
+      list.push_back(is_absent(element, passing) ? ir::Value() : read_next_tensor());
+    }
+    return list;
+  };
+
+  try {
+    for (const int32_t position : binding_.unknown) {
+      ops::supported_if(declared[position].default_value() == arguments_[position]);
+    }
+    std::vector<ops::Argument> converted;
+    converted.reserve(binding_.positions.size());
+    for (size_t i = 0; i < binding_.positions.size(); ++i) {
+      converted.push_back(convert(binding_.positions[i], binding_.lowering.passing[i]));
+    }
+    const ops::Tracer::Request wanted = request();
+    try {
+      return tracer.trace(binding_.lowering, std::move(converted), wanted);
+    } catch (const Error&) {
+      // The CPU's kernel has the error that users know. If it has none, the gap is ours.
+      rehearse(binding_.overload, arguments_, zeros_of_same_shape);
+      return std::nullopt;
+    }
+  } catch (const ops::Unsupported&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace torus::aten

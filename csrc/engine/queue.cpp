@@ -1,0 +1,68 @@
+#include "engine/queue.h"
+
+namespace torus::engine {
+
+void Queue::push(Op op) {
+  const bool in_run = op.foreach_call != 0;
+  const bool new_call = run_length_ == 0 || ops_.back().foreach_call != op.foreach_call;
+  if (!in_run || (new_call && run_calls_ == kMaxForeachCalls)) close_foreach_run();
+  if (in_run) {
+    ++run_length_;
+    run_calls_ += new_call ? 1 : 0;
+  }
+
+  ++serial_;
+  op.rank = op.fragment->heavy ? CutRank::kPreferred : CutRank::kOrdinary;
+  op.detail_hash = op.fragment->digest.low;
+  // Within a run, the distance to a producer is only the length of the list.
+  if (!in_run) {
+    for (const Hold& input : op.inputs) {
+      const bool near = input->producer != 0 && serial_ - input->producer < kMinSegment;
+      op.detail_hash = mix(op.detail_hash, near ? serial_ - input->producer : 0);
+    }
+  }
+  for (const ValueRef& output : op.outputs) output->producer = serial_;
+  ops_.push_back(std::move(op));
+}
+
+void Queue::advance() {
+  while (waiting().size() - run_length_ > kMaxSegment + kLaunchDelay) {
+    last_cut_ = choose_cut(waiting());
+    cut(last_cut_.length);
+  }
+}
+
+void Queue::flush() {
+  close_foreach_run();
+  advance();
+  // What is left would fit one program, but layers that repeat in it should still compile once.
+  while (waiting().size() > 2 * kMinSegment) {
+    const Cut next = choose_cut(waiting());
+    const bool repeats = next.repeats || (next.name_hash == last_cut_.name_hash &&
+                                          next.detail_hash == last_cut_.detail_hash);
+    if (next.rank != CutRank::kPreferred || !repeats) break;
+    last_cut_ = next;
+    cut(next.length);
+  }
+  cut(waiting().size());
+  last_cut_ = {};
+}
+
+void Queue::close_foreach_run() {
+  if (run_length_ > 1)
+    group_into_lanes(std::span(ops_).last(run_length_), serial_ - run_length_ + 1);
+  run_length_ = 0;
+  run_calls_ = 0;
+}
+
+void Queue::cut(size_t length) {
+  if (length == 0) return;
+  Segment segment = seal(std::span(ops_).subspan(sealed_, length));
+  sealed_ += length;
+  if (sealed_ >= 4 * waiting().size()) {
+    ops_.erase(ops_.begin(), ops_.begin() + static_cast<ptrdiff_t>(std::exchange(sealed_, 0)));
+  }
+  if (!segment.plan.steps.empty()) sink_(std::move(segment));
+}
+
+}  // namespace torus::engine

@@ -1,0 +1,85 @@
+#include "engine/segment.h"
+
+#include <algorithm>
+
+namespace torus::engine {
+namespace {
+
+// Going backwards, a dropped op lets go of its inputs, which may make their producers useless too.
+void drop_dead_ops(std::span<Op> ops) {
+  for (size_t i = ops.size(); i-- > 0;) {
+    Op& op = ops[i];
+    if (op.fragment->checks.empty() && std::ranges::none_of(op.outputs, &Value::wanted)) {
+      op = {};
+    }
+  }
+}
+
+}  // namespace
+
+Segment seal(std::span<Op> ops) {
+  static std::atomic<uint64_t> segments = 0;
+  const uint64_t id = ++segments;
+  drop_dead_ops(ops);
+
+  Segment segment;
+  auto& [plan, bindings] = segment;
+  plan.steps.reserve(ops.size());
+  plan.operands.reserve(2 * ops.size());
+  bindings.sites.reserve(ops.size());
+
+  struct Result {
+    ValueRef value;
+    int32_t replaces;  // The input whose storage it has come to fill, or -1.
+  };
+  std::vector<Result> results;
+  results.reserve(ops.size());
+
+  for (Op& op : ops) {
+    if (!op.fragment) continue;
+    const size_t first_operand = plan.operands.size();
+    for (Hold& input : op.inputs) {
+      ValueRef value = input.release();
+      const bool known = value->segment == id;
+      if (!known) {
+        value->segment = id;
+        value->slot = ~static_cast<int32_t>(plan.inputs.size());
+        plan.inputs.push_back({.fill = value->fill().has_value()});
+      }
+      plan.operands.push_back(value->slot);
+      if (!known) bindings.inputs.push_back(std::move(value));
+    }
+
+    int32_t replaces = -1;
+    if (op.fragment->overwrites >= 0) {
+      const int32_t slot = plan.operands[first_operand + op.fragment->overwrites];
+      replaces = slot < 0 ? ~slot : results[slot].replaces;
+    }
+    for (ValueRef& output : op.outputs) {
+      output->segment = id;
+      output->slot = static_cast<int32_t>(results.size());
+      results.push_back({std::move(output), std::exchange(replaces, -1)});
+    }
+    bindings.scalars.insert(bindings.scalars.end(), op.scalars.begin(), op.scalars.end());
+    bindings.sites.push_back(op.site);
+    plan.steps.push_back(std::move(op.fragment));
+  }
+
+  for (auto& [value, replaces] : results) {
+    if (!value->wanted()) continue;
+    if (replaces >= 0) {
+      Plan::Input& input = plan.inputs[replaces];
+      const Value& old = *bindings.inputs[replaces];
+      if (!input.fill && input.donated_to < 0 && !old.wanted() && *old.type() == *value->type()) {
+        input.donated_to = static_cast<int32_t>(plan.outputs.size());
+      }
+    }
+    plan.outputs.push_back(value->slot);
+    bindings.outputs.push_back(std::move(value));
+  }
+  // Another thread may have dropped the last wanted value meanwhile.
+  if (plan.outputs.empty() && plan.checked_steps() == 0) return {};
+  return segment;
+}
+
+}  // namespace torus::engine

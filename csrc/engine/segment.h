@@ -1,0 +1,30 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "engine/op.h"
+#include "engine/plan.h"
+
+namespace torus::engine {
+
+/// The data that one run of a plan takes and makes.
+struct Bindings {
+  std::vector<ValueRef> inputs;
+  std::vector<Scalar> scalars;
+  std::vector<ValueRef> outputs;
+  /// One for each step.
+  std::vector<Site> sites;
+};
+
+struct Segment {
+  Plan plan;
+  Bindings bindings;
+};
+
+/// Turns `ops` into a program, and empties them. Only values that are still wanted become outputs,
+/// ops that feed no output or check are dropped, and an input that was updated in place is donated
+/// if nothing else wants it. The plan has no steps if nothing was left.
+Segment seal(std::span<Op> ops);
+
+}  // namespace torus::engine

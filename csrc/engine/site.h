@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace torus::engine {
+
+/// The line of the user's program that called an op. Small, since every op carries one.
+struct Site {
+  uint32_t id = 0;  ///< 0 where no line is known.
+  bool backward = false;
+
+  struct Location {
+    std::string file;
+    uint32_t line = 0;
+  };
+
+  /// `location` is kept for the life of the process.
+  static Site at(Location location);
+  const Location& location() const;
+  /// `at train.py:12`, or `in the backward pass of train.py:12`.
+  std::string describe() const;
+};
+
+}  // namespace torus::engine

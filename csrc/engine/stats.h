@@ -1,0 +1,26 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace torus::engine {
+
+/// What `torch.tpu.stats()` reports of the engine.
+struct Stats {
+  std::atomic<int64_t> compiles = 0;
+  std::atomic<int64_t> compile_nanoseconds = 0;
+  std::atomic<int64_t> compiled_operations = 0;
+  std::atomic<int64_t> memory_cache_hits = 0;
+  std::atomic<int64_t> disk_cache_hits = 0;
+  std::atomic<int64_t> launches = 0;
+  std::atomic<int64_t> host_reads = 0;
+
+  void reset() {
+    for (auto* counter : {&compiles, &compile_nanoseconds, &compiled_operations, &memory_cache_hits,
+                          &disk_cache_hits, &launches, &host_reads}) {
+      *counter = 0;
+    }
+  }
+};
+
+}  // namespace torus::engine

@@ -1,0 +1,106 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "base/type.h"
+#include "pjrt/buffer.h"
+
+namespace torus::engine {
+
+/// A number on the host, already in the type that a program takes it in.
+struct Scalar {
+  DType dtype = DType::kF32;
+  std::array<uint64_t, 2> bits{};
+
+  template <class T>
+  static Scalar of(DType dtype, T number) {
+    Scalar scalar{dtype};
+    std::memcpy(scalar.bits.data(), &number, sizeof number);
+    return scalar;
+  }
+  bool operator==(const Scalar&) const = default;
+};
+
+/// How the launch that made a value ended. Guarded by the launcher's mutex.
+struct Outcome {
+  std::optional<Error> failure;
+};
+
+/// The bytes that one device's buffers take.
+using Ledger = std::atomic<int64_t>;
+
+/// An array that never changes. It is a constant fill, or is waiting for its op, or has a buffer.
+class Value {
+ public:
+  explicit Value(TypeRef type) : type_(std::move(type)) {}
+  Value(TypeRef type, Scalar fill) : type_(std::move(type)), fill_(fill) {}
+  Value(const Value&) = delete;
+  Value& operator=(const Value&) = delete;
+  ~Value() { release_buffer(); }
+
+  const TypeRef& type() const { return type_; }
+  const std::optional<Scalar>& fill() const { return fill_; }
+
+  /// Whether a storage, a queued op or a host read still wants it. Once false, it stays false.
+  bool wanted() const { return holds_.load(std::memory_order_acquire) > 0; }
+
+  const pjrt::Buffer& buffer() const { return buffer_; }
+  void adopt(pjrt::Buffer buffer, Ledger& ledger);
+  void release_buffer();
+
+  /// Set by the launcher; null for uploads and fills.
+  std::shared_ptr<const Outcome> outcome;
+
+  // Notes of the queue, under its mutex.
+  uint64_t producer = 0;  ///< The serial number of the op that makes it, or 0.
+  uint64_t segment = 0;   ///< The segment that `slot` belongs to.
+  int32_t slot = 0;
+
+ private:
+  friend class Hold;
+
+  TypeRef type_;
+  std::optional<Scalar> fill_;
+  pjrt::Buffer buffer_;
+  Ledger* ledger_ = nullptr;
+  std::atomic<int32_t> holds_ = 0;
+};
+
+/// Keeps a value in memory, and says nothing about whether it will be read.
+using ValueRef = std::shared_ptr<Value>;
+
+/// A claim on a value's contents: while one exists, the value is computed and is not donated.
+class Hold {
+ public:
+  Hold() = default;
+  explicit Hold(ValueRef value) : value_(std::move(value)) {
+    if (value_) value_->holds_.fetch_add(1, std::memory_order_relaxed);
+  }
+  Hold(const Hold& other) : Hold(other.value_) {}
+  Hold(Hold&& other) noexcept = default;
+  Hold& operator=(Hold other) noexcept {
+    std::swap(value_, other.value_);
+    return *this;
+  }
+  ~Hold() { release(); }
+
+  explicit operator bool() const { return value_ != nullptr; }
+  Value* operator->() const { return value_.get(); }
+  const ValueRef& ref() const { return value_; }
+
+  /// Gives up the claim, and hands over the reference.
+  ValueRef release() {
+    if (value_) value_->holds_.fetch_sub(1, std::memory_order_acq_rel);
+    return std::move(value_);
+  }
+
+ private:
+  ValueRef value_;
+};
+
+}  // namespace torus::engine

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+
+namespace torus::engine {
+
+/// Lives for the length of one long wait on a caller's thread.
+class InterruptWatch {
+ public:
+  virtual ~InterruptWatch() = default;
+  /// Throws if the user has asked to stop.
+  virtual void poll() = 0;
+
+  /// Set once, by the embedding program. Without it, waits cannot be interrupted.
+  static inline std::unique_ptr<InterruptWatch> (*create)() = nullptr;
+};
+
+/// Waits until `done()`. If the wait is interrupted, the exception leaves `lock` unlocked.
+template <class Predicate>
+void wait_interruptibly(std::unique_lock<std::mutex>& lock, std::condition_variable& changed,
+                        const Predicate& done) {
+  using std::chrono::milliseconds;
+  if (InterruptWatch::create == nullptr) return changed.wait(lock, done);
+  if (changed.wait_for(lock, milliseconds(2), done)) return;
+
+  const auto watch = InterruptWatch::create();
+  for (bool finished = false; !finished;) {
+    finished = changed.wait_for(lock, milliseconds(50), done);
+    lock.unlock();  // Polling takes the GIL, whose holder may want this lock.
+    watch->poll();
+    lock.lock();
+  }
+}
+
+}  // namespace torus::engine

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "ir/graph.h"
+
+namespace torus::ir {
+
+class Builder;
+
+/// One result of one node. A default-constructed value stands for "no tensor".
+class Value {
+ public:
+  Value() = default;
+  Value(Builder* builder, Use use) : builder_(builder), use_(use) {}
+
+  explicit operator bool() const { return builder_ != nullptr; }
+  Builder& builder() const;
+  Use use() const { return use_; }
+  const Node& node() const;
+  Value operand(size_t index) const { return {builder_, node().operands[index]}; }
+
+  const Type& type() const { return node().types[use_.result]; }
+  DType dtype() const { return type().dtype; }
+  const Dims& dims() const { return type().dims; }
+  int64_t rank() const { return static_cast<int64_t>(dims().size()); }
+  int64_t elements() const { return type().elements(); }
+  /// The room along `axis`, counted from the end if negative. For arithmetic, see `extent`.
+  int64_t dim(int64_t axis) const;
+
+ private:
+  Builder* builder_ = nullptr;
+  Use use_;
+};
+
+using Values = std::vector<Value>;
+
+/// The body of a reduction, a scatter or a sort: a function of scalars.
+using Body = std::function<Values(const Values&)>;
+
+class Builder {
+ public:
+  Value parameter(Type type, int32_t index);
+  Value scalar(DType dtype, Source source);
+  Value constant(DType dtype, double number);
+  Value integer(DType dtype, int64_t number);
+  Value iota(DType dtype, const Dims& dims, int64_t axis);
+
+  Value add(Prim prim, Type type, const Values& operands, std::string attributes = {});
+  Values add(Prim prim, std::vector<Type> types, const Values& operands, std::string attributes,
+             std::shared_ptr<const Graph> region);
+
+  static std::shared_ptr<const Graph> region(const std::vector<DType>& parameters,
+                                             const Body& body);
+
+  /// The nodes that `results` need, in order.
+  Graph finish(const Values& results) const;
+
+ private:
+  friend class Value;
+  Value leaf(Prim prim, Type type, Source source);
+
+  std::deque<Node> nodes_;  // A deque, since callers keep references to types.
+};
+
+/// `array<i64: 1, 2>`
+std::string array_attribute(const Dims& values);
+
+}  // namespace torus::ir

@@ -1,0 +1,186 @@
+#include "ir/reduce.h"
+
+#include <array>
+
+#include "ir/math.h"
+#include "ir/shape.h"
+
+namespace torus::ir {
+namespace {
+
+Value identity(Prim combine, Value x) {
+  switch (combine) {
+    case Prim::kMaximum:
+      return lowest(x.builder(), x.dtype());
+    case Prim::kMinimum:
+      return highest(x.builder(), x.dtype());
+    case Prim::kMultiply:
+    case Prim::kAnd:
+      return like(x, 1);
+    default:
+      return like(x, 0);
+  }
+}
+
+Body combining(Prim combine) {
+  return [combine](const Values& pair) { return Values{binary(combine, pair[0], pair[1])}; };
+}
+
+Values add_reduction(Prim prim, const Values& inputs, const Values& initial, const Dims& dims,
+                     std::string attributes, const Body& body) {
+  std::vector<Type> types;
+  std::vector<DType> scalars;
+  for (const Value& input : inputs) types.push_back({input.dtype(), dims});
+  Values operands = inputs;
+  operands.insert(operands.end(), initial.begin(), initial.end());
+  for (const Value& operand : operands) scalars.push_back(operand.dtype());
+  return inputs[0].builder().add(prim, types, operands, std::move(attributes),
+                                 Builder::region(scalars, body));
+}
+
+Dims or_ones(const Dims& values, size_t count) { return values.empty() ? Dims(count, 1) : values; }
+
+std::string padding_attribute(const Dims& low, const Dims& high) {
+  std::string rows;
+  for (size_t i = 0; i < low.size(); ++i) rows += str(i > 0 ? ", " : "", Dims{low[i], high[i]});
+  return str("padding = dense<[", rows, "]> : tensor<", low.size(), "x2xi64>");
+}
+
+std::string precision_attribute(Precision precision) {
+  constexpr std::array kNames{"DEFAULT", "HIGH", "HIGHEST"};
+  const std::string one = str("#stablehlo<precision ", kNames[static_cast<size_t>(precision)], ">");
+  return str("precision_config = [", one, ", ", one, "]");
+}
+
+}  // namespace
+
+Values reduce(const Values& inputs, const Values& initial, const Dims& axes, const Body& body) {
+  if (axes.empty()) return inputs;
+  return add_reduction(Prim::kReduce, inputs, initial,
+                       pick(inputs[0].dims(), other_axes(inputs[0].rank(), axes)),
+                       "dimensions = " + array_attribute(axes), body);
+}
+
+Value reduce(Prim combine, Value x, const Dims& axes) {
+  return reduce({x}, {identity(combine, x)}, axes, combining(combine))[0];
+}
+
+Value mean(Value x, const Dims& axes) { return sum(x, axes) / extent(x, axes, x.dtype()); }
+
+Value any(Value mask) { return reduce(Prim::kOr, mask, axes_between(0, mask.rank())); }
+
+Value keep_axes(Value reduced, Value original, const Dims& axes) {
+  Dims dims = original.dims();
+  for (const int64_t axis : axes) dims[axis] = 1;
+  return reshape(reduced, dims);
+}
+
+Dims Window::positions(const Dims& input) const {
+  const Dims spread = or_ones(input_dilations, input.size());
+  const Dims dilation = or_ones(dilations, input.size());
+  Dims counts;
+  for (size_t i = 0; i < input.size(); ++i) {
+    require(sizes[i] > 0 && strides[i] > 0 && dilation[i] > 0 && spread[i] > 0,
+            "a window's sizes, strides and dilations must be positive");
+    const int64_t padded = (input[i] - 1) * spread[i] + 1 + low[i] + high[i];
+    const int64_t span = (sizes[i] - 1) * dilation[i] + 1;
+    require(padded >= span, "a window of ", sizes, " does not fit an input of ", input);
+    counts.push_back((padded - span) / strides[i] + 1);
+  }
+  return counts;
+}
+
+Values reduce_window(const Values& inputs, const Values& initial, const Window& window,
+                     const Body& body) {
+  const Dims& dims = inputs[0].dims();
+  const size_t moving = window.sizes.size();
+  const auto split = dims.end() - static_cast<ptrdiff_t>(moving);
+  const Dims ones(dims.size() - moving, 1);
+  const Dims zeros(dims.size() - moving, 0);
+  return add_reduction(
+      Prim::kReduceWindow, inputs, initial,
+      joined({dims.begin(), split}, window.positions({split, dims.end()})),
+      str("window_dimensions = ", array_attribute(joined(ones, window.sizes)),
+          ", window_strides = ", array_attribute(joined(ones, window.strides)),
+          ", window_dilations = ", array_attribute(joined(ones, or_ones(window.dilations, moving))),
+          ", ", padding_attribute(joined(zeros, window.low), joined(zeros, window.high))),
+      body);
+}
+
+Value reduce_window(Prim combine, Value x, const Window& window) {
+  return reduce_window({x}, {identity(combine, x)}, window, combining(combine))[0];
+}
+
+Value scan(Prim combine, Value x, int64_t axis) {
+  if (x.elements() == 0) return x;
+  const Dims ones(x.rank(), 1);
+  const Dims zeros(x.rank(), 0);
+  Window window{.sizes = ones, .strides = ones, .low = zeros, .high = zeros};
+  window.sizes[axis] = x.dim(axis);
+  window.low[axis] = x.dim(axis) - 1;
+  return reduce_window(combine, x, window);
+}
+
+Values sort(const Values& inputs, int64_t axis, const Body& before) {
+  std::vector<Type> types;
+  std::vector<DType> scalars;
+  for (const Value& input : inputs) {
+    types.push_back(input.type());
+    scalars.insert(scalars.end(), 2, input.dtype());
+  }
+  return inputs[0].builder().add(Prim::kSort, types, inputs,
+                                 str("dimension = ", axis, " : i64, is_stable = true"),
+                                 Builder::region(scalars, before));
+}
+
+Value matmul(Value a, Value b, DType result, Precision precision) {
+  const Dims batch = axes_between(0, a.rank() - 2);
+  require(a.rank() >= 2 && a.rank() == b.rank() && a.dim(-1) == b.dim(-2) &&
+              a.dtype() == b.dtype() && pick(a.dims(), batch) == pick(b.dims(), batch),
+          "cannot multiply ", a.type(), " by ", b.type());
+  const Type type{result, joined(pick(a.dims(), batch), {a.dim(-2), b.dim(-1)})};
+  if (a.elements() == 0 || b.elements() == 0) return full(a.builder(), type, 0);
+  return a.builder().add(
+      Prim::kDot, type, {a, b},
+      str("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = ", batch,
+          ", rhs_batching_dimensions = ", batch, ", lhs_contracting_dimensions = [", a.rank() - 1,
+          "], rhs_contracting_dimensions = [", a.rank() - 2, "]>, ",
+          precision_attribute(precision)));
+}
+
+Value convolve(Value x, Value kernel, Window window, int64_t groups, Contraction contraction,
+               DType result, Precision precision) {
+  const bool channels = contraction == Contraction::kChannels;
+  require(x.rank() == kernel.rank() && x.dtype() == kernel.dtype() && groups > 0 &&
+              (channels ? x.dim(1) == kernel.dim(1) * groups && kernel.dim(0) % groups == 0
+                        : x.dim(0) == kernel.dim(0)),
+          "cannot convolve ", x.type(), " with ", kernel.type(), " in ", groups, " groups");
+  const Dims spatial = axes_between(2, x.rank());
+  window.sizes = pick(kernel.dims(), spatial);
+  const Dims leading =
+      channels ? Dims{x.dim(0), kernel.dim(0)} : Dims{kernel.dim(1), x.dim(1) / groups};
+  const Type type{result, joined(leading, window.positions(pick(x.dims(), spatial)))};
+  if (x.elements() == 0 || kernel.elements() == 0) return full(x.builder(), type, 0);
+
+  std::string rest;
+  for (size_t i = 0; i < spatial.size(); ++i) rest += str(", ", i);
+  const char* data = channels ? "[b, f" : "[f, b";
+  return x.builder().add(
+      Prim::kConvolution, type, {x, kernel},
+      str("dimension_numbers = #stablehlo.conv<", data, rest, "]x", channels ? "[o, i" : "[i, o",
+          rest, "]->", data, rest, "]>, window_strides = ", array_attribute(window.strides), ", ",
+          padding_attribute(window.low, window.high),
+          ", lhs_dilation = ", array_attribute(or_ones(window.input_dilations, spatial.size())),
+          ", rhs_dilation = ", array_attribute(or_ones(window.dilations, spatial.size())),
+          ", feature_group_count = ", channels ? groups : 1, " : i64, batch_group_count = ",
+          channels ? 1 : groups, " : i64, ", precision_attribute(precision)));
+}
+
+Value random_bits(Value key, Value counter, const Dims& dims) {
+  const Value state =
+      concatenate({reshape(key, {1}), reshape(counter, {1}), reshape(like(key, 0), {1})}, 0);
+  return key.builder().add(Prim::kRandomBits, {state.type(), {DType::kU32, dims}}, {state},
+                           "rng_algorithm = #stablehlo<rng_algorithm PHILOX>", nullptr)[1];
+}
+
+}  // namespace torus::ir

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ir/builder.h"
+#include "ir/fragment.h"
+#include "ir/reduce.h"
+
+namespace torus::ops {
+
+using ir::Value;
+using ir::Values;
+
+/// A valid call that a lowering has no program for. It runs on the CPU, as a counted fallback.
+class Unsupported : public std::exception {};
+
+inline void supported_if(bool condition) {
+  if (!condition) throw Unsupported();
+}
+
+/// A bool, int or float that is part of the signature: each value gets a program of its own.
+struct Number {
+  double real = 0;
+  int64_t integer = 0;
+  bool integral = true;
+};
+
+/// None, a tensor or run-time scalar, a list of tensors, or a static argument.
+using Argument = std::variant<std::monostate, Value, Values, Number, Dims, std::string, DType>;
+
+// The values of `ir::Source::index`, besides the position of an argument.
+constexpr int32_t kRandomSeed = -1;
+constexpr int32_t kRandomCounter = -2;
+constexpr int32_t offset_source(int32_t tensor) { return -3 - tensor; }
+constexpr int32_t tensor_of_offset(int32_t source) { return -3 - source; }
+
+/// What a lowering may need besides its arguments.
+class Call {
+ public:
+  ir::Builder builder;
+  DType default_float = DType::kF32;
+  ir::Precision float32_precision = ir::Precision::kDefault;
+
+  ir::Precision precision_for(DType dtype) const;
+
+  /// Raises `message` by the next host read if any of `failed` is true. A `{}` in it becomes one of
+  /// `witnesses` at which the check failed.
+  void check(Value failed, ErrorKind kind, std::string message, Value witnesses = {});
+  const std::vector<ir::Check>& checks() const { return checks_; }
+  Value status() const { return status_; }
+
+  /// Fresh uniform uint32 values from the call's generator.
+  Value random_bits(const Dims& dims);
+  /// How far the call advances the generator's offset: a multiple of four.
+  int64_t random_words() const { return random_words_; }
+
+ private:
+  std::vector<ir::Check> checks_;
+  Value status_;
+  int64_t random_words_ = 0;
+};
+
+}  // namespace torus::ops

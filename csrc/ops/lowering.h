@@ -1,0 +1,180 @@
+#pragma once
+
+// How an op is defined: `docs/adding-an-op.md` is the guide.
+
+#include <deque>
+#include <functional>
+#include <optional>
+#include <utility>
+
+#include "ir/math.h"
+#include "ops/call.h"
+
+namespace torus::ops {
+
+/// An argument of a pointwise op that keeps its own dtype, such as a mask.
+struct Unconverted : Value {};
+
+/// A run-time multiplier such as `alpha`, which costs nothing when it is left at the integer 1.
+struct Factor {
+  Value value;
+  Value times(Value x) const { return value ? x * ir::convert_checked(value, x.dtype()) : x; }
+};
+
+/// How a scalar reaches a lowering. It follows from the type of the lowering's parameter.
+enum class Passing : uint8_t { kStatic, kData, kUnconverted, kFactor };
+
+/// The dtype that a pointwise op's operands are converted to.
+enum class Pointwise : uint8_t {
+  kNo,
+  kArithmetic,  ///< The result's, or float32 if that is a narrower float.
+  kExact,       ///< The result's. For ops that round nothing.
+  kCommon,      ///< The operands' promoted dtype. For ops whose result is of another kind.
+};
+
+/// Where the results of an op that is not pointwise get their strides.
+enum class Layout : uint8_t {
+  kContiguous,
+  kLikeInput,          ///< The order of axes of the first tensor.
+  kChannelsLastIfAny,  ///< If any of the lowering's `format_sources` is.
+  kChannelsLastIfAll,
+};
+
+struct Lowering {
+  /// Overloads as ATen names them, separated by spaces: "add.Tensor add.Scalar".
+  std::string names;
+  std::vector<Passing> passing;
+  std::function<Values(Call&, const std::vector<Argument>&)> lower;
+  Pointwise pointwise = Pointwise::kNo;
+
+  bool takes_complex = false;
+  bool uses_precision = false;
+  bool has_own_kernel = false;
+  bool allows_overlap = false;
+  bool out_sets_dtype = false;
+  bool out_may_cast = false;
+  Layout layout = Layout::kContiguous;
+  /// Positions among the tensors.
+  std::vector<int32_t> format_sources;
+
+  /// Without this, a call with a complex operand falls back.
+  Lowering& complex() { return set(takes_complex); }
+  /// The float32 matmul precision is part of the signature.
+  Lowering& contraction() { return set(uses_precision); }
+  /// The aten layer has a kernel of its own in front of it.
+  Lowering& wrapped() { return set(has_own_kernel); }
+  /// It may write to a tensor whose elements overlap.
+  Lowering& overlapping() { return set(allows_overlap); }
+  /// In the `out=` form, `dtype` defaults to that of `out`.
+  Lowering& typed_by_out() { return set(out_sets_dtype); }
+  /// In the `out=` form, `out` may be of a wider kind than the result.
+  Lowering& casting_out() { return set(out_may_cast); }
+  Lowering& laid_out(Layout rule) {
+    layout = rule;
+    return *this;
+  }
+  Lowering& channels_last_like(std::vector<int32_t> tensors) {
+    format_sources = std::move(tensors);
+    return laid_out(Layout::kChannelsLastIfAny);
+  }
+
+ private:
+  Lowering& set(bool& trait) {
+    trait = true;
+    return *this;
+  }
+};
+
+namespace detail {
+
+template <class T>
+constexpr bool kIsOptional = false;
+template <class T>
+constexpr bool kIsOptional<std::optional<T>> = true;
+
+template <class T>
+constexpr Passing passing_of() {
+  if (std::is_same_v<T, Value>) return Passing::kData;
+  if (std::is_same_v<T, Unconverted>) return Passing::kUnconverted;
+  return std::is_same_v<T, Factor> ? Passing::kFactor : Passing::kStatic;
+}
+
+template <class T>
+T unpack(const Argument& argument) {
+  const bool none = std::holds_alternative<std::monostate>(argument);
+  if constexpr (kIsOptional<T>) {
+    return none ? T() : T(unpack<typename T::value_type>(argument));
+  } else if constexpr (passing_of<T>() != Passing::kStatic) {
+    return T{none ? Value() : std::get<Value>(argument)};
+  } else if constexpr (std::is_same_v<T, bool>) {
+    return std::get<Number>(argument).real != 0;
+  } else if constexpr (std::is_same_v<T, int64_t>) {
+    return std::get<Number>(argument).integer;
+  } else if constexpr (std::is_same_v<T, double>) {
+    return std::get<Number>(argument).real;
+  } else {
+    return std::get<T>(argument);
+  }
+}
+
+inline Values as_results(Value value) { return {value}; }
+inline Values as_results(Values values) { return values; }
+
+template <class... Parameters, class Function>
+Lowering bind(Function function) {
+  return {.passing = {passing_of<std::decay_t<Parameters>>()...},
+          .lower = [function](Call& call, const std::vector<Argument>& arguments) {
+            return [&]<size_t... I>(std::index_sequence<I...>) {
+              return as_results(function(call, unpack<std::decay_t<Parameters>>(arguments[I])...));
+            }(std::index_sequence_for<Parameters...>());
+          }};
+}
+
+template <class Result, class... Parameters>
+Lowering lowering_of(std::function<Result(Call&, Parameters...)> function) {
+  return bind<Parameters...>(std::move(function));
+}
+
+template <class Result, class... Parameters>
+Lowering lowering_of(std::function<Result(Parameters...)> function) {
+  return bind<Parameters...>(
+      [function](Call& /*call*/, const auto&... arguments) { return function(arguments...); });
+}
+
+}  // namespace detail
+
+class Registry {
+ public:
+  static Registry& global();
+  const std::deque<Lowering>& lowerings() const { return lowerings_; }
+
+  /// `function` takes an optional `Call&`, then the schema's arguments in order, less the generator
+  /// and the tensor options other than `dtype`.
+  template <class Function>
+  Lowering& add(std::string names, Function function) {
+    lowerings_.push_back(detail::lowering_of(std::function(std::move(function))));
+    lowerings_.back().names = std::move(names);
+    return lowerings_.back();
+  }
+
+  /// PyTorch's own kernel decides the result's dtype and which dtypes are errors. `function` gets
+  /// its `Value`s converted, and its result is broadcast and converted in turn.
+  template <class Function>
+  Lowering& pointwise(std::string names, Function function,
+                      Pointwise kind = Pointwise::kArithmetic) {
+    Lowering& lowering = add(std::move(names), std::move(function));
+    lowering.pointwise = kind;
+    return lowering.casting_out();
+  }
+
+ private:
+  std::deque<Lowering> lowerings_;
+};
+
+/// Opens a block that runs at load time, with the registry as `registry`. One for each file.
+#define TORUS_LOWERINGS(registry)                                          \
+  void register_lowerings(Registry&);                                      \
+  const bool kRegistered = (register_lowerings(Registry::global()), true); \
+  void register_lowerings(Registry&(registry))
+
+}  // namespace torus::ops

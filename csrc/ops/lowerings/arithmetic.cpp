@@ -1,0 +1,115 @@
+// Pointwise arithmetic on several operands.
+
+#include <cmath>
+
+#include "ops/lowerings/common.h"
+
+namespace torus::ops {
+namespace {
+
+void check_divisor(Call& call, Value divisor) {
+  if (is_integer(divisor.dtype()))
+    call.check(eq(divisor, 0), ErrorKind::kRuntime, "ZeroDivisionError");
+}
+
+Value truncated_remainder(Call& call, Value a, Value b) {
+  check_divisor(call, b);
+  return a % b;
+}
+
+/// Whether division toward zero, which left `rest`, rounded up.
+Value rounded_up(Value rest, Value divisor) { return ne(rest, 0) & ne(rest < 0, divisor < 0); }
+
+Value floored_remainder(Call& call, Value a, Value b) {
+  const Value rest = truncated_remainder(call, a, b);
+  return select(rounded_up(rest, b), rest + b, rest);
+}
+
+Value floor_divide(Call& call, Value a, Value b) {
+  const Value rest = truncated_remainder(call, a, b);
+  const Value excess = convert(rounded_up(rest, b), a.dtype());
+  if (!is_float(a.dtype())) return a / b - excess;
+  // The quotient of `a - rest` is whole but for rounding, unlike that of `a`.
+  const Value whole = unary(Prim::kRound, (a - rest) / b - excess);
+  return select(eq(b, 0), a / b, select(eq(whole, 0), a / b * 0, whole));
+}
+
+Value divide(Call& call, Value a, Value b, const optional<std::string>& rounding) {
+  if (!rounding) return a / b;
+  if (*rounding == "floor") return floor_divide(call, a, b);
+  check_divisor(call, b);
+  // XLA turns division by a broadcast into multiplication by its reciprocal, which can land just
+  // below a whole number. Tying the divisor to each element prevents that.
+  return trunc(a / select(is_nan(a), a, b));
+}
+
+Value whole_power(Value x, uint64_t exponent) {
+  if (exponent == 0) return like(x, 1);
+  if (exponent == 1) return x;
+  const Value half = whole_power(x * x, exponent / 2);
+  return exponent % 2 == 0 ? half : half * x;
+}
+
+Value power_of_number(Value x, Number exponent) {
+  const double e = exponent.real;
+  if (!is_inexact(x.dtype())) return whole_power(x, exponent.integer);
+  if (e == 0.5) return sqrt(x);
+  if (e == -0.5) return rsqrt(x);
+  if (e == std::trunc(e) && e >= -2 && e <= 3) {
+    const Value raised = whole_power(x, static_cast<uint64_t>(std::abs(e)));
+    return e < 0 ? 1 / raised : raised;
+  }
+  return pow(x, e);
+}
+
+Value power(Value base, Value exponent) {
+  supported_if(is_float(base.dtype()));
+  return pow(base, exponent);
+}
+
+// Each half is exact at its own end.
+Value lerp(Value start, Value end, Value weight) {
+  const Value near_start = abs(weight) < 0.5;
+  return select(near_start, start, end) + select(near_start, weight, weight - 1) * (end - start);
+}
+
+Value log_add_exp(Value a, Value b) {
+  return select(is_inf(a) & eq(a, b), a, max(a, b) + log1p(exp(-abs(a - b))));
+}
+
+TORUS_LOWERINGS(ops) {
+  ops.pointwise("add.Tensor add.Scalar",
+                [](Value a, Value b, Factor alpha) { return a + alpha.times(b); })
+      .complex();
+  ops.pointwise("sub.Tensor sub.Scalar",
+                [](Value a, Value b, Factor alpha) { return a - alpha.times(b); })
+      .complex();
+  ops.pointwise("rsub.Tensor rsub.Scalar",
+                [](Value a, Value b, Factor alpha) { return b - alpha.times(a); })
+      .complex();
+  ops.pointwise("mul.Tensor mul.Scalar", [](Value a, Value b) { return a * b; }).complex();
+  ops.pointwise("div.Tensor div.Scalar", [](Value a, Value b) { return a / b; }).complex();
+  ops.pointwise("div.Tensor_mode div.Scalar_mode", divide);
+  ops.pointwise("floor_divide floor_divide.Scalar", floor_divide);
+  ops.pointwise("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", floored_remainder);
+  ops.pointwise("fmod.Tensor fmod.Scalar", truncated_remainder);
+
+  ops.pointwise("pow.Tensor_Scalar", power_of_number);
+  ops.pointwise("pow.Tensor_Tensor pow.Scalar", power);
+  ops.pointwise("atan2", [](Value a, Value b) { return binary(Prim::kAtan2, a, b); });
+  ops.pointwise("logaddexp", log_add_exp);
+  ops.pointwise("xlogy.Tensor",
+                [](Value x, Value y) { return select(eq(x, 0) & ~is_nan(y), 0, x * log(y)); });
+  ops.pointwise("complex", ir::complex, Pointwise::kCommon);
+
+  ops.pointwise("addcmul", [](Value self, Value a, Value b, Factor scale) {
+    return self + scale.times(a) * b;
+  });
+  ops.pointwise("addcdiv", [](Value self, Value a, Value b, Factor scale) {
+    return self + scale.times(a) / b;
+  });
+  ops.pointwise("lerp.Scalar lerp.Tensor", lerp);
+}
+
+}  // namespace
+}  // namespace torus::ops

@@ -1,0 +1,47 @@
+#pragma once
+
+// What every file of lowerings uses.
+
+#include <limits>
+#include <numbers>
+
+#include "ir/math.h"
+#include "ir/reduce.h"
+#include "ir/shape.h"
+#include "ops/lowering.h"
+
+namespace torus::ops {
+
+using namespace ir;  // NOLINT(google-build-using-namespace): lowerings read as formulas.
+using std::optional;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+
+/// The axis that `dim` names. As in PyTorch, a 0-d tensor accepts 0 and -1.
+int64_t axis_of(Value x, int64_t dim);
+/// The axes that `dims` name, sorted; all of them if `dims` is empty or absent.
+Dims axes_of(Value x, const optional<Dims>& dims);
+inline Dims all_axes(Value x) { return axes_between(0, x.rank()); }
+/// Lets a 0-d tensor be treated as one element along axis 0.
+inline Value at_least_1d(Value x) { return x.rank() == 0 ? reshape(x, {1}) : x; }
+/// An argument such as `stride`, in which one number stands for all `count` axes.
+Dims per_axis(const Dims& values, int64_t count);
+
+/// A float tensor in the type that arithmetic is done in. Any other dtype is an error.
+Value widen(Value x);
+/// All the tensors that are present must have one dtype.
+void require_same_dtype(const Values& tensors);
+/// Spreads a vector with one entry for each channel (axis 1) over `x`.
+Value per_channel(Value vector, Value x);
+
+/// `index` as an offset into `size` elements, in the narrowest type that serves. One out of range
+/// raises IndexError with `message`. With `from_end`, negative ones count from the end.
+Value checked_index(Call& call, Value index, int64_t size, bool from_end, std::string message);
+/// The type for positions below `size`: a TPU only emulates 64-bit integers.
+DType position_type(int64_t size);
+
+/// The largest (or smallest) of two (value, position) pairs. NaN wins, and then the earlier one.
+Values better_of(const Values& pairs, bool largest);
+
+}  // namespace torus::ops

@@ -1,0 +1,91 @@
+// Pointwise comparisons, bit operations and selections.
+
+#include "ops/lowerings/common.h"
+
+namespace torus::ops {
+namespace {
+
+auto comparison(std::string_view direction) {
+  return [direction](Value a, Value b) { return compare(direction, a, b); };
+}
+
+auto operation(Prim prim) {
+  return [prim](Value a, Value b) { return binary(prim, a, b); };
+}
+
+auto logical(Prim prim) {
+  return [prim](Value a, Value b) {
+    return binary(prim, convert(a, DType::kBool), convert(b, DType::kBool));
+  };
+}
+
+Value shift_right(Value a, Value b) {
+  return binary(is_signed(a.dtype()) ? Prim::kShiftRightSigned : Prim::kShiftRight, a, b);
+}
+
+Value clamp(Value x, Value low, Value high) {
+  if (low) x = max(x, convert_checked(low, x.dtype()));
+  return high ? min(x, convert_checked(high, x.dtype())) : x;
+}
+
+Value where(Unconverted condition, Value a, Value b) {
+  return select(convert(condition, DType::kBool), a, b);
+}
+
+Value masked_fill(Value x, Value mask, Value filler) {
+  require(filler.rank() == 0, "the value must be a scalar");
+  return select(mask, convert_checked(filler, x.dtype()), x);
+}
+
+Value is_in(Value elements, Value candidates, bool /*assume_unique*/, bool invert) {
+  // Every pair is compared, which suits the short lists of special tokens that this is used for.
+  constexpr int64_t kMaxCandidates = 1024;
+  supported_if(elements.dtype() == candidates.dtype() && elements.dtype() != DType::kBool &&
+               candidates.elements() <= kMaxCandidates);
+  const Value matches = eq(reshape(elements, joined(elements.dims(), {1})), flatten(candidates));
+  const Value found = reduce(Prim::kOr, matches, {elements.rank()});
+  return invert ? ~found : found;
+}
+
+Values assert_true(Call& call, Value x, const std::string& message) {
+  require(x.elements() == 1, "expected a single value");
+  call.check(eq(x, 0), ErrorKind::kRuntime, message);
+  return {};
+}
+
+TORUS_LOWERINGS(ops) {
+  ops.pointwise("eq.Tensor eq.Scalar", comparison("EQ"), Pointwise::kCommon).complex();
+  ops.pointwise("ne.Tensor ne.Scalar", comparison("NE"), Pointwise::kCommon).complex();
+  ops.pointwise("lt.Tensor lt.Scalar", comparison("LT"), Pointwise::kCommon);
+  ops.pointwise("le.Tensor le.Scalar", comparison("LE"), Pointwise::kCommon);
+  ops.pointwise("gt.Tensor gt.Scalar", comparison("GT"), Pointwise::kCommon);
+  ops.pointwise("ge.Tensor ge.Scalar", comparison("GE"), Pointwise::kCommon);
+
+  ops.pointwise("logical_and", logical(Prim::kAnd), Pointwise::kCommon).complex();
+  ops.pointwise("logical_or", logical(Prim::kOr), Pointwise::kCommon).complex();
+  ops.pointwise("logical_xor", logical(Prim::kXor), Pointwise::kCommon).complex();
+  ops.pointwise("bitwise_and.Tensor", operation(Prim::kAnd));
+  ops.pointwise("bitwise_or.Tensor", operation(Prim::kOr));
+  ops.pointwise("bitwise_xor.Tensor", operation(Prim::kXor));
+  ops.pointwise("bitwise_left_shift.Tensor __lshift__.Tensor __lshift__.Scalar",
+                operation(Prim::kShiftLeft));
+  ops.pointwise("bitwise_right_shift.Tensor __rshift__.Tensor __rshift__.Scalar", shift_right);
+
+  ops.pointwise("maximum clamp_min.Tensor", operation(Prim::kMaximum), Pointwise::kExact);
+  ops.pointwise("minimum clamp_max.Tensor", operation(Prim::kMinimum), Pointwise::kExact);
+  ops.pointwise("clamp clamp.Tensor hardtanh", clamp, Pointwise::kExact);
+  ops.pointwise(
+      "clamp_min", [](Value x, Value low) { return clamp(x, low, {}); }, Pointwise::kExact);
+  ops.pointwise(
+      "clamp_max", [](Value x, Value high) { return clamp(x, {}, high); }, Pointwise::kExact);
+  ops.pointwise("where.self", where, Pointwise::kExact).complex();
+  ops.add("masked_fill.Scalar masked_fill.Tensor", masked_fill).complex();
+  ops.add("isin.Tensor_Tensor", is_in);
+  ops.add("_assert_async.msg", assert_true);
+  ops.add("_assert_async", [](Call& call, Value x) {
+    return assert_true(call, x, "Expected Tensor with single nonzero value, but got zero");
+  });
+}
+
+}  // namespace
+}  // namespace torus::ops

@@ -1,0 +1,217 @@
+// Max, average and adaptive average pooling, with their gradients.
+
+#include <algorithm>
+
+#include "ops/lowerings/common.h"
+
+namespace torus::ops {
+namespace {
+
+Dims image_size(Value x, int64_t rank) {
+  require(x.rank() == rank + 1 || x.rank() == rank + 2, "expected channels and ", rank,
+          " more axes");
+  Dims size = pick(x.dims(), axes_between(x.rank() - rank, x.rank()));
+  require(product(size) > 0 && x.dim(-rank - 1) > 0, "only the batch may be empty");
+  return size;
+}
+
+Window pooling_window(const Dims& image, const Dims& kernel, const Dims& stride,
+                      const Dims& padding, const Dims& dilation, bool ceil_mode) {
+  const int64_t rank = std::ssize(image);
+  Window window{.sizes = per_axis(kernel, rank),
+                .strides = per_axis(stride.empty() ? kernel : stride, rank),
+                .low = per_axis(padding, rank),
+                .high = per_axis(padding, rank),
+                .dilations = per_axis(dilation, rank)};
+  for (int64_t i = 0; i < rank; ++i) {
+    const int64_t low = window.low[i];
+    const int64_t step = window.strides[i];
+    require(step > 0 && low >= 0 && low <= window.sizes[i] / 2, "bad stride or padding");
+    if (!ceil_mode) continue;
+    // One more window may hang over the end, provided that it starts inside the image.
+    const int64_t span = (window.sizes[i] - 1) * window.dilations[i] + 1;
+    const int64_t slack = image[i] + 2 * low - span;
+    const int64_t overhang = ((-slack) % step + step) % step;
+    if (slack + overhang < image[i] + low) window.high[i] += overhang;
+  }
+  return window;
+}
+
+auto max_pool(int64_t rank) {
+  return [rank](Value x, const Dims& kernel, const Dims& stride, const Dims& padding,
+                const Dims& dilation, bool ceil_mode) {
+    Builder& builder = x.builder();
+    require(x.dtype() != DType::kBool, "booleans cannot be pooled");
+    const Dims image = image_size(x, rank);
+    const DType dtype = position_type(product(image));
+    const Value positions =
+        broadcast_to(reshape(builder.iota(dtype, {product(image)}, 0), image), x.dims());
+    const Values found =
+        reduce_window({x, positions}, {lowest(builder, x.dtype()), highest(builder, dtype)},
+                      pooling_window(image, kernel, stride, padding, dilation, ceil_mode),
+                      [](const Values& pairs) {
+                        // Unlike in argmax, the last NaN wins.
+                        const Values best = better_of(pairs, true);
+                        return Values{best[0], select(is_nan(pairs[0]) & is_nan(pairs[2]),
+                                                      max(pairs[1], pairs[3]), best[1])};
+                      });
+    return Values{found[0], convert(found[1], DType::kI64)};
+  };
+}
+
+/// Spreads each window's value over the place of one of its taps in the image.
+Value place_at_tap(Value pooled, const Window& window, const Dims& tap, const Dims& image) {
+  Dims low(pooled.rank() - std::ssize(image), 0);
+  Dims high = low;
+  Dims between = low;
+  for (size_t i = 0; i < image.size(); ++i) {
+    const int64_t count = pooled.dim(std::ssize(low));
+    low.push_back(tap[i] * window.dilations[i] - window.low[i]);
+    high.push_back(image[i] - low.back() - (count - 1) * window.strides[i] - 1);
+    between.push_back(window.strides[i] - 1);
+  }
+  return pad(pooled, like(pooled, 0), low, high, between);
+}
+
+Value scatter_to_image(Value grad, Value indices, const Type& result, int64_t pixels) {
+  const Dims dims{result.elements() / pixels, grad.elements() / (result.elements() / pixels)};
+  Builder& builder = grad.builder();
+  const Value planes = scatter(full(builder, {result.dtype, {dims[0], pixels}}, 0), {0, 1},
+                               {builder.iota(indices.dtype(), dims, 0), reshape(indices, dims)},
+                               reshape(grad, dims), [](Value a, Value b) { return a + b; });
+  return reshape(planes, result.dims);
+}
+
+auto max_pool_backward(int64_t rank) {
+  return [rank](Value grad, Value x, const Dims& kernel, const Dims& stride, const Dims& padding,
+                const Dims& dilation, bool ceil_mode, Value indices) {
+    // Up to this many taps, a sum of shifted copies is used: a TPU scatters one element at a time.
+    constexpr int64_t kMaxTaps = 27;
+    Builder& builder = x.builder();
+    const Dims image = image_size(x, rank);
+    const Window window = pooling_window(image, kernel, stride, padding, dilation, ceil_mode);
+    if (x.elements() == 0) return x;
+    const Value g = widen(grad);
+    indices = convert(indices, position_type(x.elements()));
+    if (product(window.sizes) > kMaxTaps) {
+      return convert(scatter_to_image(g, indices, {g.dtype(), x.dims()}, product(image)),
+                     x.dtype());
+    }
+
+    const Value here = reshape(builder.iota(indices.dtype(), {product(image)}, 0), image);
+    Value total = full(builder, {g.dtype(), x.dims()}, 0);
+    for (int64_t number = 0; number < product(window.sizes); ++number) {
+      Dims tap(rank);
+      for (int64_t i = 0, rest = number; i < rank; rest /= window.sizes[i++])
+        tap[i] = rest % window.sizes[i];
+      const Value chose_here = eq(place_at_tap(indices, window, tap, image), here);
+      total = total + select(chose_here, place_at_tap(g, window, tap, image), 0);
+    }
+    return convert(total, x.dtype());
+  };
+}
+
+/// What each window's sum is divided by.
+Value divisors(Builder& builder, DType dtype, const Dims& image, Window window, const Dims& padding,
+               bool count_padding, optional<int64_t> fixed) {
+  require(fixed != 0, "the divisor must not be zero");
+  if (fixed) return builder.integer(dtype, *fixed);
+  Dims counted = image;
+  if (count_padding) {
+    const Dims edges = per_axis(padding, std::ssize(image));
+    for (size_t i = 0; i < image.size(); ++i) {
+      counted[i] += 2 * edges[i];
+      window.low[i] -= edges[i];
+      window.high[i] -= edges[i];
+    }
+  }
+  return reduce_window(Prim::kAdd, full(builder, {dtype, counted}, 1), window);
+}
+
+auto average_pool(int64_t rank) {
+  return [rank](Value x, const Dims& kernel, const Dims& stride, const Dims& padding,
+                bool ceil_mode, bool count_padding, optional<int64_t> divisor) {
+    const Dims image = image_size(x, rank);
+    const Window window = pooling_window(image, kernel, stride, padding, {1}, ceil_mode);
+    const Value sums = reduce_window(Prim::kAdd, widen(x), window);
+    return convert(
+        sums / divisors(x.builder(), sums.dtype(), image, window, padding, count_padding, divisor),
+        x.dtype());
+  };
+}
+
+auto average_pool_backward(int64_t rank) {
+  return [rank](Value grad, Value x, const Dims& kernel, const Dims& stride, const Dims& padding,
+                bool ceil_mode, bool count_padding, optional<int64_t> divisor) {
+    const Dims image = image_size(x, rank);
+    const Window window = pooling_window(image, kernel, stride, padding, {1}, ceil_mode);
+    const Value g = widen(grad);
+    const Value shares =
+        g / divisors(x.builder(), g.dtype(), image, window, padding, count_padding, divisor);
+
+    // Each pixel sums the shares of the windows that begin within a kernel's length before it.
+    Dims last_tap = window.sizes;
+    Dims extended = image;
+    for (int64_t i = 0; i < rank; ++i) extended[i] += --last_tap[i];
+    const Dims none(rank, 0);
+    const Window gathering{
+        .sizes = window.sizes, .strides = Dims(rank, 1), .low = none, .high = none};
+    return convert(
+        reduce_window(Prim::kAdd, place_at_tap(shares, window, last_tap, extended), gathering),
+        x.dtype());
+  };
+}
+
+/// The [pixels, bins] matrix that averages the pixels of each bin of an adaptive pool.
+Value bin_weights(Builder& builder, DType dtype, int64_t pixels, int64_t bins) {
+  const DType position = position_type((pixels + 1) * (bins + 1));
+  const auto number = [&](int64_t n) { return builder.integer(position, n); };
+  const Value pixel = builder.iota(position, {pixels, bins}, 0);
+  const Value bin = builder.iota(position, {pixels, bins}, 1);
+  const Value first = bin * number(pixels) / number(bins);
+  const Value end = ((bin + 1) * number(pixels) + number(bins - 1)) / number(bins);
+  return select((pixel >= first) & (pixel < end), 1 / convert(end - first, dtype), 0);
+}
+
+/// Resizes the last axes to `size`, one at a time: pooling, or with `backward` its transpose.
+Value resample(Value input, const Dims& size, bool backward) {
+  Value x = widen(input);
+  for (int64_t i = 0; i < std::ssize(size); ++i) {
+    const int64_t axis = x.rank() - std::ssize(size) + i;
+    supported_if(size[i] > 0 && x.dim(axis) > 0);
+    const Value weights =
+        backward ? transpose(bin_weights(x.builder(), x.dtype(), size[i], x.dim(axis)), {1, 0})
+                 : bin_weights(x.builder(), x.dtype(), x.dim(axis), size[i]);
+    Dims dims = x.dims();
+    dims.insert(dims.begin() + axis + 1, size[i]);
+    // A mask and not a matrix product, so that a NaN stays within its own bins.
+    const Value spread = broadcast(weights, dims, {axis, axis + 1});
+    x = sum(
+        select(spread > 0, broadcast(x, dims, other_axes(x.rank() + 1, {axis + 1})) * spread, 0),
+        {axis});
+  }
+  return convert(x, input.dtype());
+}
+
+TORUS_LOWERINGS(ops) {
+  for (const int64_t rank : {2, 3}) {
+    ops.add(str("max_pool", rank, "d_with_indices"), max_pool(rank)).channels_last_like({0});
+    ops.add(str("max_pool", rank, "d_with_indices_backward"), max_pool_backward(rank))
+        .channels_last_like({1});
+    ops.add(str("avg_pool", rank, "d"), average_pool(rank)).channels_last_like({0});
+    ops.add(str("avg_pool", rank, "d_backward"), average_pool_backward(rank))
+        .channels_last_like({1});
+    ops.add(str("_adaptive_avg_pool", rank, "d"),
+            [rank](Value x, const Dims& size) {
+              require(size.size() == image_size(x, rank).size(), "expected ", rank, " sizes");
+              return resample(x, size, false);
+            })
+        .channels_last_like({0});
+    ops.add(str("_adaptive_avg_pool", rank, "d_backward"),
+            [rank](Value grad, Value x) { return resample(grad, image_size(x, rank), true); })
+        .channels_last_like({1});
+  }
+}
+
+}  // namespace
+}  // namespace torus::ops

@@ -1,0 +1,57 @@
+#include "pjrt/buffer.h"
+
+#include <memory>
+#include <numeric>
+
+namespace torus::pjrt {
+
+template <>
+void Owned<PJRT_Event>::destroy(const Plugin& plugin, PJRT_Event* object) {
+  TORUS_PJRT(plugin, Event_Destroy, .event = object);
+}
+
+template <>
+void Owned<PJRT_Buffer>::destroy(const Plugin& plugin, PJRT_Buffer* object) {
+  TORUS_PJRT(plugin, Buffer_Destroy, .buffer = object);
+}
+
+void Event::wait() const {
+  if (*this) TORUS_PJRT(plugin(), Event_Await, .event = get());
+}
+
+void Event::on_ready(Callback callback) && {
+  struct Pending {
+    Event event;
+    Callback callback;
+  };
+  const auto notify = [](PJRT_Error* error, void* context) {
+    const std::unique_ptr<Pending> pending(static_cast<Pending*>(context));
+    pending->callback(error != nullptr ? std::optional(pending->event.plugin().take(error))
+                                       : std::nullopt);
+  };
+  const Plugin& owner = plugin();
+  PJRT_Event* event = get();
+  auto* pending = new Pending{std::move(*this), std::move(callback)};
+  try {
+    TORUS_PJRT(owner, Event_OnReady, .event = event, .callback = notify, .user_arg = pending);
+  } catch (const Error& error) {
+    std::unique_ptr<Pending>(pending)->callback(error);
+  }
+}
+
+Event Buffer::copy_to_host(size_t rank, std::span<std::byte> destination) const {
+  // With no layout given, a TPU would hand over its own order of dimensions.
+  std::vector<int64_t> minor_to_major(rank);
+  std::iota(minor_to_major.rbegin(), minor_to_major.rend(), 0);
+  PJRT_Buffer_MemoryLayout layout{
+      .struct_size = PJRT_Buffer_MemoryLayout_STRUCT_SIZE,
+      .tiled = {.struct_size = PJRT_Buffer_MemoryLayout_Tiled_STRUCT_SIZE,
+                .minor_to_major = minor_to_major.data(),
+                .minor_to_major_size = rank},
+      .type = PJRT_Buffer_MemoryLayout_Type_Tiled};
+  const auto copy = TORUS_PJRT(plugin(), Buffer_ToHostBuffer, .src = get(), .host_layout = &layout,
+                               .dst = destination.data(), .dst_size = destination.size());
+  return {plugin(), copy.event};
+}
+
+}  // namespace torus::pjrt

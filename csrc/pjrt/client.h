@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/type.h"
+#include "pjrt/executable.h"
+
+namespace torus::pjrt {
+
+template <>
+void Owned<PJRT_Client>::destroy(const Plugin& plugin, PJRT_Client* object);
+
+/// A plugin's open devices. Creating one on a TPU takes the chip.
+class Client : public Owned<PJRT_Client> {
+ public:
+  Client(const Plugin& plugin, const Options& options);
+
+  std::string platform_name() const;
+  std::string platform_version() const;
+  std::vector<PJRT_Device*> devices() const;
+  std::string kind_of(PJRT_Device* device) const;
+  /// Empty where the plugin keeps no such figure.
+  std::optional<int64_t> memory_of(PJRT_Device* device) const;
+
+  Executable compile(const std::string& stablehlo, const std::string& options) const;
+  Executable deserialize(std::string_view bytes) const;
+
+  /// Copies row-major `data`, which is the caller's again on return.
+  Buffer upload(PJRT_Device* device, const Type& type, const void* data) const;
+};
+
+}  // namespace torus::pjrt

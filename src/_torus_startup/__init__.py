@@ -1,0 +1,19 @@
+"""What `import torch` runs of Torus.
+
+It stands apart from `torch_torus`, since importing that is how a user turns Torus on.
+"""
+
+import importlib
+import os
+
+from _torus_startup import hardware
+
+
+def wanted() -> bool:
+    """A process has one accelerator, and we would displace a GPU that the user meant to use."""
+    return bool(os.environ.get("TORUS_PLATFORM") or not hardware.has_gpu() or hardware.find_chips())
+
+
+def autoload() -> None:
+    if wanted():
+        importlib.import_module("torch_torus")

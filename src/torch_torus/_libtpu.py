@@ -1,0 +1,107 @@
+"""Starting libtpu for one process on one device, and explaining why that failed."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from _torus_startup import hardware
+from _torus_startup.hardware import Chip
+from torch_torus._chips import SPECIFICATIONS
+
+_LAUNCH_BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
+
+
+def _device_index(chips: list[Chip], environ: Mapping[str, str]) -> str:
+    listed = environ.get("TPU_VISIBLE_DEVICES") or environ.get("TPU_VISIBLE_CHIPS")
+    if listed:
+        visible = [index.strip() for index in listed.split(",")]
+    else:
+        visible = [str(index) for index in range(sum(chip.node is not None for chip in chips))]
+    if listed and len(visible) == 1:
+        return visible[0]
+    rank = environ.get("LOCAL_RANK", "0")
+    if not rank.isdecimal() or int(rank) >= len(visible):
+        raise RuntimeError(f"LOCAL_RANK is {rank!r}, but {len(visible)} TPU devices are visible.")
+    return visible[int(rank)]
+
+
+def startup_variables(chips: list[Chip], environ: Mapping[str, str]) -> dict[str, str]:
+    """What to add to `environ` so that libtpu takes one device and leaves the others free."""
+    variables = {"ALLOW_MULTIPLE_LIBTPU_LOAD": environ.get("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")}
+    arguments = environ.get("LIBTPU_INIT_ARGS", "")
+    if _LAUNCH_BARRIER not in arguments:
+        # With the barrier, processes that run different programs hang.
+        variables["LIBTPU_INIT_ARGS"] = f"{arguments} {_LAUNCH_BARRIER}=false".strip()
+    if "TPU_PROCESS_BOUNDS" in environ:
+        return variables  # A launcher has laid out a slice.
+
+    index = _device_index(chips, environ)
+    ones = "1,1,1,1" if SPECIFICATIONS[chips[0].generation].devices_per_chip > 1 else "1,1,1"
+    # A VM of a larger slice comes with bounds that would have us wait for the other hosts.
+    return variables | {
+        "TPU_VISIBLE_DEVICES": index,
+        "TPU_VISIBLE_CHIPS": index,
+        "TPU_PROCESS_BOUNDS": ones,
+        "TPU_HOST_BOUNDS": ones,
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": ones,
+        "TPU_CHIPS_PER_HOST_BOUNDS": ones,
+        "SKIP_MEGASCALE_PJRT_CLIENT": "true",
+    }
+
+
+def holders(chips: list[Chip]) -> dict[Path, str]:
+    """For each device file that another process has open, which process that is."""
+    nodes = {str(chip.node): chip.node for chip in chips if chip.node is not None}
+    held = {}
+    for process in (hardware.ROOT / "proc").glob("[0-9]*"):
+        if process.name == str(os.getpid()):
+            continue
+        try:
+            for descriptor in (process / "fd").iterdir():
+                if node := nodes.get(os.path.realpath(descriptor)):
+                    command = (process / "cmdline").read_bytes().decode(errors="replace")
+                    words = command.replace("\0", " ").strip()[:120]
+                    held[node] = f"process {process.name} ({words})"
+        except OSError:
+            continue  # It has ended, or is another user's.
+    return held
+
+
+def _describe(held: dict[Path, str]) -> str:
+    lines = "".join(f"\n  {node} is held by {process}" for node, process in sorted(held.items()))
+    return (
+        f"Another process is using the TPU, and a device serves one process at a time:{lines}\n"
+        "Stop it, or choose a free device with TPU_VISIBLE_DEVICES."
+    )
+
+
+def prepare() -> None:
+    """Raises if no device can be had. Otherwise sets the variables that libtpu reads."""
+    chips = hardware.find_chips()
+    nodes = [chip.node for chip in chips if chip.node is not None]
+    if not nodes:
+        raise RuntimeError(
+            "The PCI bus shows a TPU, but there is no /dev/vfio or /dev/accel file for it. In a "
+            "container, pass the devices in (docker run --privileged). To run without the TPU, "
+            "set TORUS_PLATFORM=cpu."
+        )
+    if not any(os.access(node, os.R_OK | os.W_OK) for node in nodes):
+        raise RuntimeError(
+            f"This user may not open the TPU: it needs to read and write {nodes[0]}."
+        )
+    held = holders(chips)
+    if all(node in held for node in nodes):
+        raise RuntimeError(_describe(held))
+    os.environ.update(startup_variables(chips, os.environ))
+
+
+def explain(error: Exception) -> str:
+    held = holders(hardware.find_chips())
+    if held:
+        return f"{_describe(held)}\nlibtpu said: {error}"
+    if "busy" in str(error).lower() or "already in use" in str(error).lower():
+        return (
+            "Another user's process, or one in another container, is using the TPU. "
+            f"`sudo lsof /dev/vfio/* /dev/accel*` on the host names it.\nlibtpu said: {error}"
+        )
+    return f"libtpu could not start the TPU: {error}\nIts logs are in /tmp/tpu_logs."

@@ -1,0 +1,118 @@
+"""Which PJRT plugin runs our programs, and with which options."""
+
+import hashlib
+import os
+import platform as host
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from _torus_startup import hardware
+from torch_torus import _installation, _settings
+
+Options = dict[str, bool | int | str | list[int]]
+
+# XLA would otherwise skip roundings to bfloat16 inside a fusion, and cuts would change results.
+XLA_FLAGS: Options = {"xla_allow_excess_precision": False}
+# XLA's CPU back end would otherwise drop NaN from `maximum` and `minimum`.
+_CPU_FLAGS: Options = {"xla_cpu_enable_fast_min_max": False}
+_CPU_PLUGIN = "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"
+_CUDA_PLUGINS = ("xla_plugins/xla_cuda*_pjrt/*.so", "jax_plugins/xla_cuda*/xla_cuda_plugin.so")
+_CPU_PLUGIN_DEFAULT_DEVICES = 4
+
+
+@dataclass(frozen=True)
+class Platform:
+    name: str
+    """"tpu", "cpu", "cuda", or "plugin" for one given by its path."""
+    plugin: Path
+    client_options: Options = field(default_factory=dict)
+    xla_flags: Options = field(default_factory=lambda: dict(XLA_FLAGS))
+
+
+def _installed(*patterns: str) -> Path | None:
+    """Searches by name, since importing a plugin's package can have side effects."""
+    found = (path for folder in sys.path for p in patterns for path in sorted(Path(folder).glob(p)))
+    return next(found, None)
+
+
+def _required(plugin: Path | None, requirement: str) -> Path:
+    if plugin is None:
+        raise RuntimeError(
+            f"The PJRT plugin from {requirement} is not installed. To mend that, run:\n"
+            f"  {_installation.pip_install(requirement)}"
+        )
+    return plugin
+
+
+def find_libtpu() -> Path:
+    if override := os.environ.get("TPU_LIBRARY_PATH"):
+        if not Path(override).is_file():
+            raise RuntimeError(f"TPU_LIBRARY_PATH is {override!r}, which is not a file.")
+        return Path(override)
+    return _required(_installed("libtpu/libtpu.so"), "libtpu")
+
+
+def _tpu(plugin: Path | None = None) -> Platform:
+    # Away from a TPU, libtpu would hang polling the cloud's metadata server.
+    if not hardware.find_chips():
+        raise RuntimeError(
+            f"TORUS_PLATFORM is {_settings.platform()!r}, but the PCI bus shows no TPU. "
+            "Unset it to run on XLA's CPU plugin."
+        )
+    return Platform("tpu", plugin or find_libtpu())
+
+
+def _cpu(plugin: Path | None = None) -> Platform:
+    count = _settings.device_count()
+    # The plugin logs a line whenever it is given a count.
+    options: Options = {"cpu_device_count": count} if count > _CPU_PLUGIN_DEFAULT_DEVICES else {}
+    plugin = plugin or _required(_installed(_CPU_PLUGIN), "xla-cpu-pjrt")
+    return Platform("cpu", plugin, options, XLA_FLAGS | _CPU_FLAGS)
+
+
+def name() -> str:
+    """The platform that `choose` will try. Never raises."""
+    return _settings.platform() or ("tpu" if hardware.find_chips() else "cpu")
+
+
+def choose() -> Platform:
+    wanted = name()
+    if wanted.lower() == "cpu":
+        return _cpu()
+    if wanted.lower() == "tpu":
+        return _tpu()
+    if wanted.lower() == "cuda":
+        plugin = _required(_installed(*_CUDA_PLUGINS), "xla-cuda13-pjrt")
+        return Platform("cuda", plugin, {"preallocate": False})
+
+    path = Path(wanted).expanduser().absolute()
+    if not path.is_file():
+        raise ValueError(
+            f"TORUS_PLATFORM must be tpu, cpu, cuda or the path of a PJRT plugin, but is {wanted!r}"
+        )
+    if "libtpu" in path.name or "libtpu" in path.resolve().name:
+        return _tpu(path)
+    # The CPU's flags are harmless elsewhere, and any plugin may turn out to be for the CPU.
+    return Platform("plugin", path, xla_flags=XLA_FLAGS | _CPU_FLAGS)
+
+
+def _processor() -> str:
+    """Code for the CPU is compiled for this host's own instructions."""
+    with open("/proc/cpuinfo") as info:
+        features = next((line for line in info if line.startswith(("flags", "Features"))), "")
+    return f"{host.machine()} {hashlib.sha256(features.encode()).hexdigest()}"
+
+
+def identity(platform: Platform) -> str:
+    """All that decides an executable besides its program, wherever the plugin is installed."""
+    # Both ends of the library: the build's id is at its start, its section table at its end.
+    sample = 1 << 20
+    size = platform.plugin.stat().st_size
+    with platform.plugin.open("rb") as library:
+        digest = hashlib.sha256(library.read(sample))
+        library.seek(max(size - sample, 0))
+        digest.update(library.read())
+    parts = [str(size), digest.hexdigest(), os.environ.get("XLA_FLAGS", "")]
+    parts.append(os.environ.get("LIBTPU_INIT_ARGS", "") if platform.name == "tpu" else _processor())
+    return "\n".join(parts)

@@ -1,0 +1,59 @@
+"""Opens the plugin, which the first tensor on the device causes."""
+
+import atexit
+import functools
+import logging
+import os
+import threading
+
+from torch_torus import _C, _libtpu, _platforms, _settings, _torch_hooks
+
+_MODES = ("debug", "strict", "fused")
+_opening = threading.Lock()
+
+
+@functools.cache
+def apply_environment() -> None:
+    """Sets the switches from their variables, once, before code reads or changes them."""
+    mode, check_nans = _settings.eager_mode(), _settings.check_nans()
+    _C.set_allow_fallback(_settings.allow_fallback())
+    _C.set_mode(_MODES.index(mode))
+    _C.set_check_nans(check_nans)
+
+
+def _load(platform: _platforms.Platform) -> None:
+    _C.open(
+        plugin=os.fsencode(platform.plugin),
+        client_options=platform.client_options,
+        xla_flags=platform.xla_flags,
+        cache_directory=os.fsencode(_settings.cache_directory()),
+        cache_bytes=_settings.cache_bytes(),
+        plugin_identity=os.fsencode(_platforms.identity(platform)),
+        dump_directory=os.fsencode(_settings.dump_directory() or ""),
+    )
+
+
+def open_runtime() -> None:
+    with _opening:
+        if _C.is_open():
+            return
+        apply_environment()
+        platform = _platforms.choose()
+        if _settings.device_count() > 1 and platform.name not in ("cpu", "plugin"):
+            raise ValueError(f"TORUS_CPU_DEVICES is set, but the platform is {platform.name}")
+        if platform.name == "tpu":
+            _libtpu.prepare()
+        try:
+            _load(platform)
+        except RuntimeError as error:
+            if platform.name != "tpu":
+                raise
+            raise RuntimeError(_libtpu.explain(error)) from None
+        atexit.register(_C.stop_at_exit)
+        _torch_hooks.install()
+
+    if platform.name == "cpu" and not _settings.platform():
+        logging.getLogger("torch_torus").warning(
+            'Torus: no TPU was found, so "tpu" runs on XLA\'s CPU plugin. '
+            "TORUS_PLATFORM=cpu hides this notice."
+        )

@@ -1,0 +1,152 @@
+"""`torch.tpu`: what `torch.cuda` is to a GPU."""
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+
+from torch_torus import _C
+from torch_torus.tpu import _modes, memory, random
+from torch_torus.tpu._counters import reset_stats, stats
+from torch_torus.tpu._devices import (
+    current_device,
+    device,
+    device_count,
+    device_of,
+    get_amp_supported_dtype,
+    get_device,
+    init,
+    is_available,
+    is_bf16_supported,
+    is_initialized,
+    set_device,
+    synchronize,
+)
+from torch_torus.tpu._modes import EagerMode, Precision, precision, set_eager_mode
+from torch_torus.tpu._properties import TpuVersion, get_device_name, get_device_properties
+from torch_torus.tpu._streams import (
+    Event,
+    Stream,
+    StreamContext,
+    current_stream,
+    default_stream,
+    is_current_stream_capturing,
+    set_stream,
+    stream,
+)
+from torch_torus.tpu.memory import (
+    empty_cache,
+    get_per_process_memory_fraction,
+    max_memory_allocated,
+    max_memory_reserved,
+    mem_get_info,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    memory_summary,
+    reset_accumulated_memory_stats,
+    reset_peak_memory_stats,
+    set_per_process_memory_fraction,
+)
+from torch_torus.tpu.random import (
+    get_rng_state,
+    get_rng_state_all,
+    initial_seed,
+    manual_seed,
+    manual_seed_all,
+    seed,
+    seed_all,
+    set_rng_state,
+    set_rng_state_all,
+)
+
+__all__ = [
+    "EagerMode",
+    "Event",
+    "Precision",
+    "Stream",
+    "StreamContext",
+    "TpuVersion",
+    "check_nans",
+    "current_device",
+    "current_stream",
+    "default_generators",
+    "default_stream",
+    "device",
+    "device_count",
+    "device_of",
+    "eager_mode",
+    "empty_cache",
+    "get_amp_supported_dtype",
+    "get_device",
+    "get_device_name",
+    "get_device_properties",
+    "get_per_process_memory_fraction",
+    "get_rng_state",
+    "get_rng_state_all",
+    "init",
+    "initial_seed",
+    "is_available",
+    "is_bf16_supported",
+    "is_current_stream_capturing",
+    "is_initialized",
+    "manual_seed",
+    "manual_seed_all",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory",
+    "memory_allocated",
+    "memory_reserved",
+    "memory_stats",
+    "memory_summary",
+    "precision",
+    "random",
+    "reset_accumulated_memory_stats",
+    "reset_peak_memory_stats",
+    "reset_stats",
+    "seed",
+    "seed_all",
+    "set_device",
+    "set_eager_mode",
+    "set_per_process_memory_fraction",
+    "set_rng_state",
+    "set_rng_state_all",
+    "set_stream",
+    "stats",
+    "stream",
+    "synchronize",
+]
+
+eager_mode: EagerMode
+"""The current mode. It can be assigned, and applies to the whole process."""
+check_nans: bool
+"""Whether debug mode raises at the op that first makes a NaN. It can be assigned."""
+default_generators: tuple[torch.Generator, ...]
+
+
+# PyTorch calls these three by name. Nothing needs the chip before a tensor does, and even an
+# optimizer on the CPU asks for the accelerator's stream, so `_lazy_init` must not open it.
+def _lazy_init() -> None:
+    pass
+
+
+def _lazy_call(function: Callable[[], object], **_: object) -> None:
+    function()
+
+
+_is_in_bad_fork = _C.in_forked_child
+
+
+class _Module(ModuleType):
+    eager_mode = property(lambda _: _modes.get_mode(), lambda _, mode: _modes.set_mode(mode))
+    check_nans = property(
+        lambda _: _modes.get_check_nans(), lambda _, on: _modes.set_check_nans(on)
+    )
+    default_generators = property(lambda _: tuple(map(_C.default_generator, range(device_count()))))
+    # Activation checkpointing replays dropout only for a device that has this set.
+    _initialized = property(lambda _: is_initialized())
+
+
+sys.modules[__name__].__class__ = _Module

@@ -1,0 +1,78 @@
+"""How ops are run: the eager mode and the precision of float32 products."""
+
+import contextlib
+import enum
+from collections.abc import Iterator
+
+from torch_torus import _C, _runtime
+
+
+class EagerMode(enum.Enum):
+    DEBUG = 0
+    """One op at a time, waited for and checked."""
+    STRICT = 1
+    """One op at a time, asynchronously."""
+    FUSED = 2
+    """Many ops to a program. The default."""
+
+    # The names in Google's backend.
+    DEFER_NEVER_AND_LAUNCH_BLOCKING = DEBUG
+    DEFER_NEVER = STRICT
+    DEFER_AND_FUSE = FUSED
+
+
+class Precision(enum.Enum):
+    """How many bfloat16 passes a TPU spends on a float32 matmul or convolution: 1, 3 or 6."""
+
+    DEFAULT = 0
+    HIGH = 1
+    HIGHEST = 2
+
+
+def get_mode() -> EagerMode:
+    _runtime.apply_environment()
+    return EagerMode(_C.mode())
+
+
+def set_mode(mode: EagerMode | str) -> None:
+    if isinstance(mode, str):
+        mode = EagerMode.__members__.get(mode.upper(), mode)
+    if not isinstance(mode, EagerMode):
+        raise ValueError(f'Expected an EagerMode, "debug", "strict" or "fused", but got {mode!r}')
+    _runtime.apply_environment()
+    _C.set_mode(mode.value)
+
+
+def get_check_nans() -> bool:
+    _runtime.apply_environment()
+    return _C.check_nans()
+
+
+def set_check_nans(check: bool) -> None:
+    if not isinstance(check, bool):
+        raise TypeError(f"check_nans must be True or False, but got {check!r}")
+    _runtime.apply_environment()
+    _C.set_check_nans(check)
+
+
+@contextlib.contextmanager
+def set_eager_mode(mode: EagerMode | str) -> Iterator[None]:
+    """A context in which the whole process, backward included, runs in `mode`."""
+    previous = get_mode()
+    set_mode(mode)
+    try:
+        yield
+    finally:
+        set_mode(previous)
+
+
+@contextlib.contextmanager
+def precision(level: Precision) -> Iterator[None]:
+    """A context in which `level` overrides `torch.set_float32_matmul_precision`."""
+    if not isinstance(level, Precision):
+        raise TypeError(f"Expected a torch.tpu.Precision, but got {level!r}")
+    previous = _C.exchange_precision(level.value)
+    try:
+        yield
+    finally:
+        _C.exchange_precision(previous)
