@@ -56,7 +56,7 @@ if(TORUS_EXTENSION)
 endif()
 
 find_package(GTest QUIET)
-if(GTest_FOUND AND EXISTS ${PROJECT_SOURCE_DIR}/tests/cpp)
+if(GTest_FOUND)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(torus_tests EXCLUDE_FROM_ALL ${test_sources})
   target_compile_definitions(torus_tests PRIVATE TORUS_CPU_PLUGIN="${PJRT_DIR}/xla_cpu_pjrt.so")

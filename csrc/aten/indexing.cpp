@@ -21,7 +21,8 @@ at::Tensor nonzero(const at::Tensor& self) {
   const int64_t count = self.numel() == 0 ? 0 : at::count_nonzero(self).item<int64_t>();
   if (count == 0 || self.dim() == 0)
     return at::empty({count, self.dim()}, self.options().dtype(at::kLong));
-  return at::nonzero_static(self, count);
+  // PyTorch lays the coordinates out column by column.
+  return at::nonzero_static(self, count).t().contiguous().t();
 }
 
 void check_mask(const at::Tensor& self, const at::Tensor& mask, int64_t axis) {

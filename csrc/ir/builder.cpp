@@ -83,15 +83,13 @@ Values Builder::add(Prim prim, std::vector<Type> types, const Values& operands,
   Node node{.prim = prim,
             .types = std::move(types),
             .attributes = std::move(attributes),
-            .region = std::move(region),
-            .bounded = prim == Prim::kSetDimensionSize};
+            .region = std::move(region)};
   for (const Type& type : node.types) {
     for (const int64_t size : type.dims) require(size >= 0, "negative size in ", type.dims);
   }
   for (const Value& operand : operands) {
     require(&operand.builder() == this, "a region cannot use a value from outside it");
     node.operands.push_back(operand.use());
-    node.bounded = node.bounded || operand.node().bounded;
   }
   Values results;
   for (size_t i = 0; i < node.types.size(); ++i) {

@@ -31,7 +31,6 @@ namespace torus::ir {
   X(Convert, "stablehlo.convert")                         \
   X(Convolution, "stablehlo.convolution")                 \
   X(Cos, "stablehlo.cosine")                              \
-  X(Cosh, "chlo.cosh")                                    \
   X(Divide, "stablehlo.divide")                           \
   X(Dot, "stablehlo.dot_general")                         \
   X(DynamicSlice, "stablehlo.dynamic_slice")              \
@@ -43,7 +42,6 @@ namespace torus::ir {
   X(Expm1, "stablehlo.exponential_minus_one")             \
   X(Floor, "stablehlo.floor")                             \
   X(Gather, "stablehlo.gather")                           \
-  X(GetDimensionSize, "stablehlo.get_dimension_size")     \
   X(Imag, "stablehlo.imag")                               \
   X(Iota, "stablehlo.iota")                               \
   X(Log, "stablehlo.log")                                 \
@@ -67,7 +65,6 @@ namespace torus::ir {
   X(Rsqrt, "stablehlo.rsqrt")                             \
   X(Scatter, "stablehlo.scatter")                         \
   X(Select, "stablehlo.select")                           \
-  X(SetDimensionSize, "stablehlo.set_dimension_size")     \
   X(ShiftLeft, "stablehlo.shift_left")                    \
   X(ShiftRight, "stablehlo.shift_right_logical")          \
   X(ShiftRightSigned, "stablehlo.shift_right_arithmetic") \
@@ -116,8 +113,6 @@ struct Node {
   std::string attributes;
   std::shared_ptr<const Graph> region;
   Source source;
-  /// Whether some dimension may be only a bound, with a smaller size at run time.
-  bool bounded = false;
 };
 
 /// Nodes in an order in which each follows its operands.

@@ -207,21 +207,8 @@ Value scatter(Value x, const Dims& axes, const Values& indices, Value updates,
                       [&](const Values& pair) { return Values{combine(pair[0], pair[1])}; }))[0];
 }
 
-Value bound(Value x, int64_t axis, Value size) {
-  return x.builder().add(Prim::kSetDimensionSize, x.type(), {x, size},
-                         str("dimension = ", axis, " : i64"));
-}
-
 Value extent(Value x, const Dims& axes, DType dtype) {
-  Builder& builder = x.builder();
-  if (!x.node().bounded) return builder.integer(dtype, product(pick(x.dims(), axes)));
-  Value count = builder.integer(dtype, 1);
-  for (const int64_t axis : axes) {
-    count = count * convert(builder.add(Prim::kGetDimensionSize, {DType::kI32, {}}, {x},
-                                        str("dimension = ", axis, " : i64")),
-                            dtype);
-  }
-  return count;
+  return x.builder().integer(dtype, product(pick(x.dims(), axes)));
 }
 
 }  // namespace torus::ir

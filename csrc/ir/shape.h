@@ -41,9 +41,8 @@ Value gather(Value x, const Dims& axes, const Values& indices);
 Value scatter(Value x, const Dims& axes, const Values& indices, Value updates,
               const std::function<Value(Value, Value)>& combine);
 
-/// Declares that only the first `size` (an int32 scalar) elements along `axis` are real.
-Value bound(Value x, int64_t axis, Value size);
-/// How many real elements `axes` span, as a scalar. Lowerings compute with this, never with `dim`.
+/// How many elements `axes` span, as a scalar. Lowerings compute with this and never with `dim`, so
+/// that this is the one place where a size becomes a number in a program.
 Value extent(Value x, const Dims& axes, DType dtype);
 
 }  // namespace torus::ir

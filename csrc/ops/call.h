@@ -41,6 +41,8 @@ class Call {
  public:
   ir::Builder builder;
   DType default_float = DType::kF32;
+  /// For a pointwise op, what its result will be converted to.
+  DType result_dtype = DType::kF32;
   ir::Precision float32_precision = ir::Precision::kDefault;
 
   ir::Precision precision_for(DType dtype) const;

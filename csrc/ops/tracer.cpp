@@ -78,6 +78,7 @@ Value Tracer::lower_pointwise(const Lowering& lowering, std::vector<Argument> ar
       lowering.pointwise == Pointwise::kCommon ? request.common_dtype : request.result_dtype;
   const DType compute =
       lowering.pointwise == Pointwise::kArithmetic ? compute_type(operands) : operands;
+  call_.result_dtype = request.result_dtype;
   Dims dims;
   for (size_t i = 0; i < arguments.size(); ++i) {
     Value* value = std::get_if<Value>(&arguments[i]);

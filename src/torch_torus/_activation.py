@@ -47,5 +47,6 @@ def _register() -> None:
     torch.utils.rename_privateuse1_backend("tpu")
     torch._register_device_module("tpu", tpu)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    torch.set_autocast_dtype("tpu", torch.bfloat16)
     sys.modules["torch.tpu.memory"] = tpu.memory
     sys.modules["torch.tpu.random"] = tpu.random

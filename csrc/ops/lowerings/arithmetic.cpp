@@ -38,9 +38,8 @@ Value divide(Call& call, Value a, Value b, const optional<std::string>& rounding
   if (!rounding) return a / b;
   if (*rounding == "floor") return floor_divide(call, a, b);
   check_divisor(call, b);
-  // XLA turns division by a broadcast into multiplication by its reciprocal, which can land just
-  // below a whole number. Tying the divisor to each element prevents that.
-  return trunc(a / select(is_nan(a), a, b));
+  // The CPU rounds the quotient to a narrow float first, unless the divisor is a single number.
+  return trunc(b.rank() == 0 ? a / b : convert(convert(a / b, call.result_dtype), a.dtype()));
 }
 
 Value whole_power(Value x, uint64_t exponent) {

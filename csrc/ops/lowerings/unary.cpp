@@ -9,6 +9,17 @@ auto primitive(Prim prim) {
   return [prim](Value x) { return unary(prim, x); };
 }
 
+/// `exp(|x|) / 2`, which overflows no sooner than it must. XLA's own form loses several bits.
+Value half_exp(Value x) {
+  const Value size = abs(x);
+  return select(size < 80, 0.5 * exp(size), (std::numbers::e / 2) * exp(size - 1));
+}
+
+Value sinh(Value x) {
+  const Value large = half_exp(x) - 0.25 / half_exp(x);
+  return select(abs(x) < 1, unary(Prim::kSinh, x), select(x < 0, -large, large));
+}
+
 Value sign(Value x) {
   if (x.dtype() == DType::kBool) return x;
   return convert(x > 0, x.dtype()) - convert(x < 0, x.dtype());
@@ -50,8 +61,8 @@ TORUS_LOWERINGS(ops) {
   ops.pointwise("asin", primitive(Prim::kAsin));
   ops.pointwise("acos", primitive(Prim::kAcos));
   ops.pointwise("atan", [](Value x) { return binary(Prim::kAtan2, x, 1); });
-  ops.pointwise("sinh", primitive(Prim::kSinh));
-  ops.pointwise("cosh", primitive(Prim::kCosh));
+  ops.pointwise("sinh", sinh);
+  ops.pointwise("cosh", [](Value x) { return half_exp(x) + 0.25 / half_exp(x); });
   ops.pointwise("tanh", ir::tanh);
   ops.pointwise("asinh", primitive(Prim::kAsinh));
   ops.pointwise("acosh", primitive(Prim::kAcosh));

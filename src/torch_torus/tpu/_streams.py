@@ -1,6 +1,6 @@
 """Streams and events. A device runs work in the order of recording, whatever its stream."""
 
-from typing import Self
+from typing import Any
 
 import torch
 from torch.types import Device
@@ -8,36 +8,38 @@ from torch.types import Device
 from torch_torus.tpu._devices import current_device, index_of, set_device
 
 
-class Stream(torch.Stream):
+class _OnTpu(type):
+    """PyTorch's methods refuse subclasses of its streams and events, so ours make plain ones."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, cls.__base__ or ()) and instance.device.type == "tpu"
+
+
+class Stream(torch.Stream, metaclass=_OnTpu):
     """A label for work, so that code written for several CUDA streams runs unchanged."""
 
-    def __new__(cls, device: Device = None, priority: int = 0, **identity: int) -> Self:
-        if identity:
-            return super().__new__(cls, **identity)
-        return super().__new__(cls, torch.device("tpu", index_of(device)), priority=priority)
+    def __new__(cls, device: Device = None, priority: int = 0) -> Any:
+        return torch.Stream(torch.device("tpu", index_of(device)), priority=priority)
 
 
-class Event(torch.Event):
+class Event(torch.Event, metaclass=_OnTpu):
     """A point in a device's work. Recording one with `enable_timing` cuts the queue there."""
 
     def __new__(
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> Self:
+    ) -> Any:
         if interprocess:
             raise NotImplementedError("A TPU event cannot be shared between processes.")
-        return super().__new__(cls, "tpu", enable_timing=enable_timing)
+        return torch.Event("tpu", enable_timing=enable_timing)
 
 
-def current_stream(device: Device = None) -> Stream:
-    found = torch.accelerator.current_stream(index_of(device))
-    return Stream(
-        stream_id=found.stream_id, device_index=found.device_index, device_type=found.device_type
-    )
+def current_stream(device: Device = None) -> torch.Stream:
+    return torch.accelerator.current_stream(index_of(device))
 
 
-def default_stream(device: Device = None) -> Stream:
+def default_stream(device: Device = None) -> torch.Stream:
     found = current_stream(device)
-    return Stream(stream_id=0, device_index=found.device_index, device_type=found.device_type)
+    return torch.Stream(stream_id=0, device_index=found.device_index, device_type=found.device_type)
 
 
 def set_stream(stream: torch.Stream | None) -> None:
@@ -51,7 +53,7 @@ class StreamContext:
 
     def __init__(self, stream: torch.Stream | None) -> None:
         self.stream = stream
-        self._outer: list[tuple[int, Stream]] = []
+        self._outer: list[tuple[int, torch.Stream]] = []
 
     def __enter__(self) -> None:
         if self.stream is not None:

@@ -1,0 +1,109 @@
+"""Runs one model on one device, and saves all that it computed: `models.py NAME SIZE DEVICE FILE`.
+
+It is a process of its own, so that the reference runs without Torus loaded.
+"""
+
+import sys
+
+import torch
+import torchvision
+import transformers
+
+STEPS = 10
+NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+TEXTS = ["The keeper of the lighthouse trimmed the lamp and", "Two boats went out"]
+
+
+def language_model(repository, small_config, full_size, **overrides):
+    if full_size:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(repository, padding_side="left")
+        tokenizer.pad_token = tokenizer.eos_token
+        batch = dict(tokenizer(TEXTS, padding=True, return_tensors="pt"))
+        loader = transformers.AutoModelForCausalLM.from_pretrained
+        model = loader(repository, dtype=torch.float32, **overrides)
+    else:
+        batch = {
+            "input_ids": torch.randint(3, 96, (2, 9)),
+            "attention_mask": torch.ones(2, 9).long(),
+        }
+        batch["attention_mask"][1, :4] = 0
+        # Larger weights than usual, so that greedy decoding does not repeat one token.
+        small_config.update({"initializer_range": 0.2, **overrides})
+        model = transformers.AutoModelForCausalLM.from_config(small_config)
+    predicted = batch["attention_mask"] * batch["attention_mask"].roll(1, 1)
+    labels = batch["input_ids"].masked_fill(predicted == 0, -100)
+    return model, batch, labels
+
+
+def gpt2(full_size):
+    tokens = {"vocab_size": 96, "bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.GPT2Config(n_embd=32, n_layer=2, n_head=4, n_positions=32, **tokens)
+    return language_model("distilbert/distilgpt2", config, full_size, **NO_DROPOUT)
+
+
+def llama(full_size):
+    config = transformers.LlamaConfig(
+        vocab_size=96,
+        hidden_size=48,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=6,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+    )
+    return language_model("HuggingFaceTB/SmolLM2-135M-Instruct", config, full_size)
+
+
+def resnet(full_size):
+    pixels = 224 if full_size else 64
+    return (
+        torchvision.models.resnet18(),
+        {"x": torch.randn(4, 3, pixels, pixels)},
+        torch.randint(1000, (4,)),
+    )
+
+
+def run(name, full_size, device):
+    torch.manual_seed(0)
+    model, batch, labels = {"gpt2": gpt2, "llama": llama, "resnet": resnet}[name](full_size)
+    model.to(device).eval()
+    batch = {key: value.to(device) for key, value in batch.items()}
+    labels = labels.to(device)
+
+    def outputs_and_loss():
+        if name == "resnet":
+            logits = model(**batch)
+            return logits, torch.nn.functional.cross_entropy(logits, labels)
+        result = model(**batch, labels=labels)
+        return result.logits, result.loss
+
+    record = {"losses": []}
+    with torch.no_grad():
+        record["outputs"] = outputs_and_loss()[0].cpu()
+    if name != "resnet":
+        count = 12 if full_size else 4
+        tokens = model.generate(**batch, max_new_tokens=count, do_sample=False, pad_token_id=0)
+        record["tokens"] = tokens.tolist()
+
+    model.train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    for step in range(STEPS):
+        loss = outputs_and_loss()[1]
+        loss.backward()
+        if step == 0:
+            named = model.named_parameters()
+            record["gradients"] = {key: value.grad.to("cpu", copy=True) for key, value in named}
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        record["losses"].append(loss.item())
+    record["buffers"] = {key: value.cpu() for key, value in model.named_buffers()}
+    return record
+
+
+if __name__ == "__main__":
+    name, size, device, file = sys.argv[1:]
+    # The CPU plugin is exact whatever the precision, so it can run the programs of a TPU's default.
+    if device == "tpu" and torch.tpu.get_device_name() != "XLA cpu":
+        torch.set_float32_matmul_precision("highest")
+    torch.save(run(name, size == "full", device), file)

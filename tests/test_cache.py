@@ -1,0 +1,87 @@
+"""The compilation cache on disk, between processes."""
+
+import json
+import subprocess
+
+import pytest
+from support import python, run_python, torus
+
+TRAINING = """
+    import json, torch
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout()).to("tpu")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        loss = model(torch.ones(2, 4, device="tpu")).square().sum()
+        loss.backward()
+        optimizer.step()
+    print(json.dumps({"loss": loss.item(), **torch.tpu.stats()}))
+"""
+
+
+def train(directory, prelude="", **environ):
+    return json.loads(
+        run_python(f"    {prelude}{TRAINING}", TORUS_CACHE_DIR=directory, **environ).stdout
+    )
+
+
+@pytest.fixture(scope="module")
+def cold():
+    return train("unused", TORUS_CACHE_SIZE=0)
+
+
+def test_a_second_process_compiles_nothing_and_gets_the_same_bits(tmp_path, cold):
+    assert train(tmp_path)["compiles"] == cold["compiles"] > 0
+    warm = train(tmp_path)
+    assert (warm["compiles"], warm["disk_cache_hits"]) == (0, cold["compiles"])
+    assert warm["loss"] == cold["loss"]
+
+
+def test_other_compiler_flags_do_not_share_entries(tmp_path, cold):
+    train(tmp_path)
+    assert train(tmp_path, XLA_FLAGS="--xla_backend_optimization_level=1")["disk_cache_hits"] == 0
+
+
+def test_of_many_processes_only_one_compiles_each_program(tmp_path, cold):
+    processes = [subprocess.Popen(**python(TRAINING, TORUS_CACHE_DIR=tmp_path)) for _ in range(3)]
+    results = [json.loads(process.communicate(timeout=300)[0]) for process in processes]
+    assert sum(result["compiles"] for result in results) == cold["compiles"]
+    assert {result["loss"] for result in results} == {cold["loss"]}
+    assert {path.suffix for path in tmp_path.iterdir()} == {".torus"}
+
+
+def test_damaged_entries_are_compiled_again_and_mended(tmp_path, cold):
+    train(tmp_path)
+    first, second, *_ = tmp_path.iterdir()
+    first.write_bytes(first.read_bytes()[:-100] + bytes(100 * [0xFF]))
+    second.write_bytes(b"")
+    result = train(tmp_path)
+    assert (result["compiles"], result["loss"]) == (2, cold["loss"])
+    assert train(tmp_path)["compiles"] == 0
+
+
+def test_a_full_disk_costs_only_the_compiles(tmp_path, cold):
+    # Each write past the limit fails, as on a full disk.
+    limit = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (200, 200))"
+    result = train(tmp_path, limit)
+    assert (result["compiles"], result["loss"]) == (cold["compiles"], cold["loss"])
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_that_cannot_be_written_costs_only_the_compiles(cold):
+    result = train("/proc/no-cache-here")
+    assert (result["compiles"], result["loss"]) == (cold["compiles"], cold["loss"])
+
+
+def test_the_command_shows_and_clears_only_our_entries(tmp_path, cold):
+    train(tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    shown = torus("cache", TORUS_CACHE_DIR=tmp_path, TORUS_CACHE_SIZE="1.5 GB").stdout
+    assert f"{tmp_path}: {cold['compiles']} programs" in shown and "of 1.5 GiB" in shown
+    assert torus("cache", "clear", TORUS_CACHE_DIR=tmp_path).returncode == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_the_command_refuses_a_size_that_is_no_size():
+    result = torus("cache", TORUS_CACHE_SIZE="lots")
+    assert result.returncode == 1 and result.stderr.startswith("torus: TORUS_CACHE_SIZE must be")

@@ -1,0 +1,177 @@
+"""Errors are PyTorch's, name the user's line, and leave the process usable."""
+
+import re
+import signal
+import subprocess
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import next_line, python, run_python
+
+INVALID = {
+    "shapes": lambda x: x + x.t(),
+    "matmul shapes": lambda x: x @ x,
+    "matmul dtypes": lambda x: x @ x.t().bfloat16(),
+    "dimension": lambda x: x.sum(4),
+    "float index": lambda x: x[x],
+    "cast in place": lambda x: x.long().add_(0.5),
+    "broadcast in place": lambda x: x[0].add_(x.clone()),
+    "boolean subtraction": lambda x: x.bool() - x.bool(),
+    "integer softmax": lambda x: x.long().softmax(0),
+    "overflow": lambda x: x.half().masked_fill(x > 0, 1e9),
+    "cat": lambda x: torch.cat([x, x.t()]),
+    "k": lambda x: x.topk(9),
+    "channels": lambda x: F.conv1d(x[None], x.new_ones(1, 5, 1)),
+    "empty max": lambda x: x[:0].max(),
+}
+
+
+@pytest.mark.parametrize("call", INVALID.values(), ids=INVALID)
+def test_a_bad_call_raises_the_cpus_error_at_once(call):
+    with pytest.raises(Exception) as expected:
+        call(torch.ones(2, 3))
+    with pytest.raises(expected.type, match=re.escape(str(expected.value))):
+        call(torch.ones(2, 3, device="tpu"))
+    assert torch.tpu.stats()["host_reads"] == 0
+
+
+def test_mixing_devices_is_an_error():
+    x = torch.ones(2, device="tpu")
+    for call in lambda: x + torch.ones(2), lambda: torch.tensor(1.0).add_(x[0]):
+        with pytest.raises(RuntimeError, match="same device.*tpu:0 and cpu"):
+            call()
+
+
+BAD_INDEX = {
+    "embedding": lambda x, i: F.embedding(i, x),
+    "cross_entropy": lambda x, i: F.cross_entropy(x, i),
+    "index": lambda x, i: x[i],
+    "index_put": lambda x, i: x.index_put((i,), x),
+    "index_select": lambda x, i: x.index_select(1, i),
+    "index_add": lambda x, i: x.index_add(0, i, x),
+    "gather": lambda x, i: x.gather(1, i[None]),
+    "scatter": lambda x, i: x.scatter(1, i[None], 1),
+}
+
+
+@pytest.mark.parametrize("call", BAD_INDEX.values(), ids=BAD_INDEX)
+def test_an_index_out_of_range_is_told_by_the_next_read(mode, call):
+    x = torch.ones(2, 2, device="tpu")
+    with pytest.raises(IndexError, match=rf"{2**32} is out of.*aten::\w+ at {re.escape(__file__)}"):
+        call(x, torch.tensor([0, 2**32], device="tpu"))
+        x.cpu()
+    assert (x + 1).sum().item() == 8
+
+
+@pytest.fixture
+def little_memory():
+    room = torch.tpu.memory_reserved() + (10 << 20)
+    torch.tpu.set_per_process_memory_fraction(room / torch.tpu.mem_get_info()[1])
+    yield
+    torch.tpu.set_per_process_memory_fraction(1.0)
+
+
+def test_running_out_of_memory_names_the_op_and_loses_nothing_else(mode, little_memory):
+    x = torch.ones(1024, device="tpu")
+    with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate 4.00 MiB") as caught:
+        first, second = x[:, None] * x, x[:, None] + x
+        line = next_line()
+        third = x[:, None] - x
+        torch.tpu.synchronize()
+    if mode == "debug":
+        assert f"{__file__}:{caught.tb.tb_lineno}" == line
+    else:
+        assert f"aten::sub at {line}" in str(caught.value)
+        with pytest.raises(torch.OutOfMemoryError, match="aten::sub"):
+            third.sum().item()
+    assert (first[5, 5].item(), second[5, 5].item()) == (1, 2)
+
+
+def test_a_tensor_larger_than_the_device_is_refused_at_once():
+    with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate 4096.00 GiB"):
+        torch.zeros(2**40, device="tpu")
+
+
+def test_an_error_on_the_device_names_the_op_and_its_line(mode):
+    # The result is small, and the sort needs terabytes of scratch space.
+    x = torch.randn(1).to("tpu").expand(2**40)
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        line = next_line()
+        x.topk(1).values.cpu()
+    assert f"aten::topk at {line}" in str(caught.value)
+    assert torch.ones(2, device="tpu").sum().item() == 2
+
+
+def test_a_late_error_prints_a_short_traceback():
+    code = """
+        import torch
+        y = torch.ones(2, 2, device="tpu")[torch.tensor([5], device="tpu")]
+        print(y)
+    """
+    result = subprocess.run(**python(code.replace("print(y)", "y.cpu()")), check=False)
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].endswith("with size 2 (aten::index at <string>:3)")
+    assert len(result.stderr.splitlines()) <= 5
+
+
+# Builds `y` out of many sorts of different sizes, which take XLA a long time to compile.
+SLOW_TO_COMPILE = """
+    import torch
+    def slow(x):
+        return sum(torch.nn.functional.dropout(x[: i + 2]).sort().values[0] for i in range(900))
+    x = torch.ones(1000, device="tpu", requires_grad=True)
+"""
+
+
+@pytest.mark.parametrize(
+    "work",
+    ["slow(x).item()", "x.register_hook(lambda g: g + slow(g).item()); x.sum().backward()"],
+    ids=["forward", "backward"],
+)
+def test_ctrl_c_ends_the_wait_for_a_compile(work):
+    code = f"""{SLOW_TO_COMPILE}
+    import signal
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        print("waiting", flush=True)
+        {work}
+    except KeyboardInterrupt:
+        print("interrupted")
+    """
+    process = subprocess.Popen(**python(code, TORUS_CACHE_SIZE=0))
+    assert process.stdout.readline() == "waiting\n"
+    time.sleep(3)
+    process.send_signal(signal.SIGINT)
+    # Left alone, it compiles for several minutes.
+    assert process.communicate(timeout=60) == ("interrupted\n", "")
+    assert process.returncode == 0
+
+
+def test_the_process_exits_cleanly_with_work_pending():
+    code = f"""{SLOW_TO_COMPILE}
+    y = sum(x[: i + 2].sort().values[0] for i in range(200))
+    print("done")
+    raise SystemExit(3)
+    """
+    result = subprocess.run(**python(code, TORUS_CACHE_SIZE=0), timeout=300, check=False)
+    assert (result.returncode, result.stdout, result.stderr) == (3, "done\n", "")
+
+
+def test_a_forked_child_is_told_why_it_cannot_use_the_device():
+    result = run_python("""
+        import os, sys, torch
+        x = torch.ones(2, device="tpu") * 2
+        x.cpu()
+        if os.fork() == 0:
+            torch.manual_seed(0)
+            try:
+                x.cpu()
+            except RuntimeError as error:
+                print(error)
+            del x
+            sys.exit()
+        assert os.wait()[1] == 0 and x.sum().item() == 4
+    """)
+    assert "'spawn' start method" in result.stdout

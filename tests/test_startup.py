@@ -1,0 +1,192 @@
+"""Finding the hardware and the plugin, on a made-up machine. libtpu is never loaded here."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import python, run_python, torus
+
+import _torus_startup
+from _torus_startup import hardware
+from torch_torus import _built_for, _installation, _libtpu, _platforms
+
+
+class Machine:
+    def __init__(self, root):
+        self.root = root
+        (root / "dev/vfio").mkdir(parents=True)
+
+    def add_pci_device(self, device_id, vendor="0x1ae0", node=True):
+        number = len(list(self.root.glob("sys/bus/pci/devices/*")))
+        folder = self.root / f"sys/bus/pci/devices/0000:00:{number:02}.0"
+        folder.mkdir(parents=True)
+        (folder / "vendor").write_text(f"{vendor}\n")
+        (folder / "device").write_text(f"{device_id}\n")
+        (folder / "iommu_group").symlink_to(f"../../../kernel/iommu_groups/{number}")
+        if node:
+            (self.root / f"dev/vfio/{number}").touch()
+        return self.root / f"dev/vfio/{number}"
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "ROOT", tmp_path)
+    monkeypatch.setattr(os, "environ", {})
+    (tmp_path / "proc").symlink_to("/proc")
+    return Machine(tmp_path)
+
+
+def test_chips_are_told_from_other_pci_devices(machine):
+    machine.add_pci_device("0x0042")  # Google's network card.
+    machine.add_pci_device("0x006f", vendor="0x8086")
+    assert hardware.find_chips() == [] and _platforms.choose().name == "cpu"
+    node = machine.add_pci_device("0x006f")
+    assert hardware.find_chips() == [("v6e", node)]
+    assert _platforms.choose().plugin.name == "libtpu.so"
+
+
+def test_a_gpu_keeps_us_off_unless_we_are_asked_for(machine):
+    assert _torus_startup.wanted()
+    (machine.root / "dev/nvidiactl").touch()
+    assert not _torus_startup.wanted()
+    os.environ["TORUS_PLATFORM"] = "cpu"
+    assert _torus_startup.wanted()
+
+
+def test_importing_the_package_turns_us_on():
+    code = """
+        import torch
+        assert not hasattr(torch, "tpu")
+        import torch_torus
+        print(torch.ones(1, device="tpu").device)
+    """
+    assert run_python(code, TORCH_DEVICE_BACKEND_AUTOLOAD=0).stdout == "tpu:0\n"
+    assert run_python("import torch_torus, torch; print(torch.tpu.device_count())").stdout == "1\n"
+
+
+def test_libtpu_is_refused_where_there_is_no_chip(machine):
+    for platform in "tpu", str(_platforms.find_libtpu()):
+        os.environ["TORUS_PLATFORM"] = platform
+        with pytest.raises(RuntimeError, match="shows no TPU"):
+            _platforms.choose()
+
+
+def test_a_chip_without_libtpu_is_an_error_and_no_move_to_the_cpu(machine, monkeypatch):
+    machine.add_pci_device("0x0063")
+    monkeypatch.setattr(sys, "path", [])
+    with pytest.raises(RuntimeError, match="pip install libtpu"):
+        _platforms.choose()
+
+
+@pytest.mark.parametrize(
+    ("device_id", "environ", "index", "bounds"),
+    [
+        ("0x0063", {}, "0", "1,1,1"),
+        ("0x0063", {"LOCAL_RANK": "2", "TPU_HOST_BOUNDS": "2,2,1"}, "2", "1,1,1"),
+        ("0x006f", {"LOCAL_RANK": "1", "TPU_VISIBLE_DEVICES": "1,3"}, "3", "1,1,1"),
+        ("0x0076", {"LOCAL_RANK": "3", "TPU_VISIBLE_CHIPS": "1"}, "1", "1,1,1,1"),
+    ],
+)
+def test_a_process_takes_one_device(machine, device_id, environ, index, bounds):
+    for _ in range(4):
+        machine.add_pci_device(device_id)
+    os.environ.update(environ, LIBTPU_INIT_ARGS="--mine")
+    _libtpu.prepare()
+    assert os.environ["TPU_VISIBLE_CHIPS"] == os.environ["TPU_VISIBLE_DEVICES"] == index
+    assert os.environ["TPU_PROCESS_BOUNDS"] == os.environ["TPU_HOST_BOUNDS"] == bounds
+    assert os.environ["LIBTPU_INIT_ARGS"].startswith("--mine --")
+
+
+def test_a_launchers_layout_is_left_alone(machine):
+    machine.add_pci_device("0x0063")
+    os.environ["TPU_PROCESS_BOUNDS"] = "2,2,1"
+    _libtpu.prepare()
+    assert os.environ["TPU_PROCESS_BOUNDS"] == "2,2,1" and "TPU_VISIBLE_CHIPS" not in os.environ
+
+
+def test_a_chip_that_a_container_was_not_given_is_explained(machine):
+    machine.add_pci_device("0x0063", node=False)
+    with pytest.raises(RuntimeError, match="pass the devices in"):
+        _libtpu.prepare()
+
+
+def test_the_process_that_holds_the_chip_is_named(machine):
+    node = machine.add_pci_device("0x0063")
+    with node.open() as held, subprocess.Popen(["sleep", "60"], stdin=held) as holder:
+        try:
+            with pytest.raises(RuntimeError, match=f"{node} is held by process {holder.pid} "):
+                _libtpu.prepare()
+            assert f"process {holder.pid} " in _libtpu.explain(RuntimeError("open failed"))
+        finally:
+            holder.kill()
+    assert "in another container" in _libtpu.explain(RuntimeError("Device or resource busy"))
+
+
+def test_any_plugin_can_be_given_by_its_path(tmp_path):
+    plugin = shutil.copy(_platforms._cpu().plugin, tmp_path / "vendor plugin.so")
+    code = """
+        import torch
+        print(torch.tensor([1, float("nan")], device="tpu").max().item())
+        assert "vendor plugin.so" in open("/proc/self/maps").read()
+    """
+    assert run_python(code, TORUS_PLATFORM=plugin).stdout == "nan\n"
+
+
+def test_the_cpu_plugin_says_once_that_it_is_no_tpu():
+    if hardware.find_chips():
+        pytest.skip("this machine has a TPU")
+    code = "import torch_torus, torch; torch.ones(1, device='tpu'); torch.ones(1, device='tpu')"
+    (notice,) = run_python(code, TORUS_PLATFORM=None).stderr.splitlines()
+    assert "no TPU was found" in notice
+
+
+@pytest.mark.parametrize(
+    "variable", ["TORUS_PLATFORM", "TORUS_EAGER_MODE", "TORUS_FALLBACK", "TORUS_CPU_DEVICES"]
+)
+def test_a_bad_setting_raises_at_first_use_and_not_at_import(variable):
+    code = f"""
+        import os, pytest, torch
+        with pytest.raises(ValueError, match="{variable} must be .* but is 'bogus'"):
+            torch.ones(1, device="tpu")
+        del os.environ["{variable}"]
+        os.environ["TORUS_PLATFORM"] = "cpu"
+        assert torch.ones(1, device="tpu").item() == 1
+    """
+    run_python(code, **{variable: "bogus"})
+
+
+def test_with_another_torch_the_import_works_and_one_message_has_the_remedy():
+    code = """
+        import torch
+        torch.__version__ = type(torch.__version__)("2.99.0")
+        import _torus_startup
+        _torus_startup.autoload()
+        print(torch.ones(1).item(), hasattr(torch, "tpu"))
+    """
+    result = subprocess.run(**python(code, TORCH_DEVICE_BACKEND_AUTOLOAD=0), check=True)
+    problem, command = result.stderr.splitlines()
+    assert result.stdout == "1.0 False\n"
+    assert "this is torch 2.99.0" in problem and "-m pip install --force-reinstall" in command
+
+
+def test_without_its_source_the_remedy_is_the_torch_that_it_was_built_for(monkeypatch):
+    monkeypatch.setattr(_installation, "_source", lambda: None)
+    assert _installation.remedy().endswith(f"torch=={_built_for.TORCH_VERSION.split('+')[0]}")
+
+
+def test_doctor_reports_a_healthy_installation():
+    result = torus("doctor")
+    assert result.returncode == 0
+    for fact in torch.__version__, os.environ["TORUS_CACHE_DIR"], "StableHLO", "matches the CPU":
+        assert fact in result.stdout
+
+
+def test_doctor_says_what_is_wrong_and_how_to_mend_it(tmp_path):
+    (tmp_path / "broken.so").write_text("no library")
+    result = torus("doctor", TORUS_CACHE_DIR="/proc/nowhere", TORUS_PLATFORM=tmp_path / "broken.so")
+    failures = [line for line in result.stdout.splitlines() if line.startswith("FAIL")]
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "Set TORUS_CACHE_DIR" in failures[0] and "broken.so" in failures[1]
