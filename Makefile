@@ -3,7 +3,7 @@ VENV := .venv
 BUILD := build/dev
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: build demo test test-models test-packaging bench lint format clean
+.PHONY: build demo test test-models test-ops test-packaging bench lint format clean
 
 # Builds what has changed, and installs the checkout into .venv.
 build: $(VENV)/.demo-installed
@@ -18,11 +18,15 @@ test: build $(VENV)/.dev-installed
 	@cmake --build $(BUILD) --target torus_tests || { \
 	    echo "The C++ tests need GoogleTest: apt-get install libgtest-dev libgmock-dev"; exit 1; }
 	$(BUILD)/torus_tests --gtest_brief=1
-	$(VENV)/bin/pytest -q
+	$(VENV)/bin/pytest -q --numprocesses 2 --dist loadfile
 
 # The pretrained models at their full size, in every mode and through the TPU compiler.
 test-models: build $(VENV)/.dev-installed
 	$(VENV)/bin/pytest -q tests/test_models.py --full-size
+
+# Many more of PyTorch's samples for each lowering.
+test-ops: build $(VENV)/.dev-installed
+	$(VENV)/bin/pytest -q --numprocesses 2 tests/test_ops.py --samples 20
 
 # Installs a wheel and a git URL into new environments, on the newest and the oldest torch.
 test-packaging: $(VENV)/.dev-installed

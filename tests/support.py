@@ -8,7 +8,7 @@ import torch
 
 
 def python(code, **environ):
-    """The arguments for `subprocess` that run `code` in a new interpreter. None unsets a variable."""
+    """Arguments for `subprocess` that run `code` in a new interpreter. None unsets a variable."""
     merged = {
         name: str(value) for name, value in (os.environ | environ).items() if value is not None
     }

@@ -1,5 +1,6 @@
 """Errors are PyTorch's, name the user's line, and leave the process usable."""
 
+import gc
 import re
 import signal
 import subprocess
@@ -40,7 +41,7 @@ def test_a_bad_call_raises_the_cpus_error_at_once(call):
 def test_mixing_devices_is_an_error():
     x = torch.ones(2, device="tpu")
     for call in lambda: x + torch.ones(2), lambda: torch.tensor(1.0).add_(x[0]):
-        with pytest.raises(RuntimeError, match="same device.*tpu:0 and cpu"):
+        with pytest.raises(RuntimeError, match=r"same device.*tpu:0 and cpu"):
             call()
 
 
@@ -67,6 +68,7 @@ def test_an_index_out_of_range_is_told_by_the_next_read(mode, call):
 
 @pytest.fixture
 def little_memory():
+    gc.collect()
     room = torch.tpu.memory_reserved() + (10 << 20)
     torch.tpu.set_per_process_memory_fraction(room / torch.tpu.mem_get_info()[1])
     yield
@@ -75,7 +77,7 @@ def little_memory():
 
 def test_running_out_of_memory_names_the_op_and_loses_nothing_else(mode, little_memory):
     x = torch.ones(1024, device="tpu")
-    with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate 4.00 MiB") as caught:
+    with pytest.raises(torch.OutOfMemoryError, match=r"Tried to allocate 4\.00 MiB") as caught:
         first, second = x[:, None] * x, x[:, None] + x
         line = next_line()
         third = x[:, None] - x
@@ -90,7 +92,7 @@ def test_running_out_of_memory_names_the_op_and_loses_nothing_else(mode, little_
 
 
 def test_a_tensor_larger_than_the_device_is_refused_at_once():
-    with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate 4096.00 GiB"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"Tried to allocate 4096\.00 GiB"):
         torch.zeros(2**40, device="tpu")
 
 
@@ -99,7 +101,8 @@ def test_an_error_on_the_device_names_the_op_and_its_line(mode):
     x = torch.randn(1).to("tpu").expand(2**40)
     with pytest.raises(torch.OutOfMemoryError) as caught:
         line = next_line()
-        x.topk(1).values.cpu()
+        largest = x.topk(1)
+        largest.indices.cpu()
     assert f"aten::topk at {line}" in str(caught.value)
     assert torch.ones(2, device="tpu").sum().item() == 2
 
@@ -108,15 +111,15 @@ def test_a_late_error_prints_a_short_traceback():
     code = """
         import torch
         y = torch.ones(2, 2, device="tpu")[torch.tensor([5], device="tpu")]
-        print(y)
+        y.cpu()
     """
-    result = subprocess.run(**python(code.replace("print(y)", "y.cpu()")), check=False)
+    result = subprocess.run(**python(code), check=False)
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1].endswith("with size 2 (aten::index at <string>:3)")
     assert len(result.stderr.splitlines()) <= 5
 
 
-# Builds `y` out of many sorts of different sizes, which take XLA a long time to compile.
+# Many sorts of different sizes take XLA a long time to compile.
 SLOW_TO_COMPILE = """
     import torch
     def slow(x):

@@ -87,7 +87,7 @@ def test_randperm_is_a_permutation():
 
 def test_bad_parameters_are_refused_even_for_a_known_signature():
     x = torch.ones(3, device="tpu").bernoulli_(0.5).normal_(0, 1.0)
-    with pytest.raises(RuntimeError, match="between 0 and 1, but got 1.5"):
+    with pytest.raises(RuntimeError, match=r"between 0 and 1, but got 1\.5"):
         x.bernoulli_(1.5)
     with pytest.raises(RuntimeError, match="std >= 0"):
         x.normal_(0, -1.0)

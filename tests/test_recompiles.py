@@ -75,7 +75,8 @@ def test_a_python_number_never_brings_float64(tmp_path):
     code = """
         import torch
         x = torch.rand(4, device="tpu")
-        (torch.where(x > 0.5, x**2.5, 0.1).lerp(x, 0.3) / 3 + torch.arange(0, 1, 0.25, device="tpu")).cpu()
+        y = torch.where(x > 0.5, x**2.5, 0.1).lerp(x, 0.3) / 3
+        (y + torch.arange(0, 1, 0.25, device="tpu")).cpu()
     """
     run_python(code, TORUS_DUMP_DIR=tmp_path)
     (program,) = tmp_path.iterdir()

@@ -47,7 +47,8 @@ BINARY = named(
 ) | {"trunc_divide": lambda a, b: torch.div(a, b, rounding_mode="trunc")}
 INTEGER_BINARY = named(
     torch,
-    "add bitwise_and bitwise_left_shift bitwise_right_shift floor_divide fmod lt maximum mul remainder",
+    "add bitwise_and bitwise_left_shift bitwise_right_shift floor_divide fmod lt maximum mul "
+    "remainder",
 )
 ALONG_ROWS = named(
     torch, "amax amin argmax argmin cumsum log_softmax logsumexp max mean min softmax sum var"

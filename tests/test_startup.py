@@ -113,6 +113,12 @@ def test_a_chip_that_a_container_was_not_given_is_explained(machine):
         _libtpu.prepare()
 
 
+def test_a_chip_that_is_too_old_is_refused(machine):
+    machine.add_pci_device("0x0027")
+    with pytest.raises(RuntimeError, match="v4 or later"):
+        _libtpu.prepare()
+
+
 def test_the_process_that_holds_the_chip_is_named(machine):
     node = machine.add_pci_device("0x0063")
     with node.open() as held, subprocess.Popen(["sleep", "60"], stdin=held) as holder:

@@ -9,6 +9,7 @@ ROOT = Path("/")
 _GOOGLE = "0x1ae0"
 # Google's other PCI devices, such as its network card, share the vendor.
 _GENERATIONS = {
+    "0x0027": "v2 or v3",
     "0x005e": "v4",
     "0x0062": "v5p",
     "0x0063": "v5e",

@@ -79,6 +79,11 @@ def prepare() -> None:
     """Raises if no device can be had. Otherwise sets the variables that libtpu reads."""
     chips = hardware.find_chips()
     nodes = [chip.node for chip in chips if chip.node is not None]
+    if chips[0].generation not in SPECIFICATIONS:
+        raise RuntimeError(
+            f"Torus needs a TPU v4 or later, and this is a {chips[0].generation}. To run without "
+            "it, set TORUS_PLATFORM=cpu."
+        )
     if not nodes:
         raise RuntimeError(
             "The PCI bus shows a TPU, but there is no /dev/vfio or /dev/accel file for it. In a "

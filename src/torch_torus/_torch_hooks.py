@@ -21,7 +21,7 @@ def _print_from_the_host() -> None:
         on_host = tensor.cpu() if tensor.device.type == "tpu" else tensor
         return str(format_values(on_host, indent))  # type: ignore[no-untyped-call]
 
-    _tensor_str._tensor_str = format_on_host  # type: ignore[assignment]
+    _tensor_str._tensor_str = format_on_host
 
 
 def install() -> None:

@@ -12,7 +12,7 @@ class _OnTpu(type):
     """PyTorch's methods refuse subclasses of its streams and events, so ours make plain ones."""
 
     def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, cls.__base__ or ()) and instance.device.type == "tpu"
+        return issubclass(type(instance), cls.__bases__) and instance.device.type == "tpu"
 
 
 class Stream(torch.Stream, metaclass=_OnTpu):
