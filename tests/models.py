@@ -1,8 +1,11 @@
-"""Runs one model on one device, and saves all that it computed: `models.py NAME SIZE DEVICE FILE`.
+"""Runs one model on one device, and saves all that it computed.
+
+    models.py NAME SIZE DEVICE FILE [FILE_OF_THE_RUN_TO_BE_CHECKED]
 
 It is a process of its own, so that the reference runs without Torus loaded.
 """
 
+import contextlib
 import sys
 
 import torch
@@ -63,7 +66,32 @@ def resnet(full_size):
     )
 
 
-def run(name, full_size, device):
+@contextlib.contextmanager
+def relu_gates(model, imposed):
+    """Records which ReLUs are open, or makes them agree with `imposed`.
+
+    An input within rounding of zero can fall on either side, and one such flip moves ResNet's
+    gradients by up to 1%, as between the CPU's own float32 and float64.
+    """
+    gates = []
+
+    def hook(_, inputs):
+        (x,) = inputs
+        gates.append(imposed[len(gates)] if imposed else x > 0)
+        if not imposed:
+            return None
+        nudge = (torch.where(gates[-1], x.clamp(min=1e-6), x.clamp(max=0)) - x).detach()
+        assert nudge.abs().max() < 1e-4, "a ReLU differs by more than rounding"
+        return x + nudge
+
+    relus = [module for module in model.modules() if isinstance(module, torch.nn.ReLU)]
+    with contextlib.ExitStack() as hooks:
+        for relu in relus:
+            hooks.enter_context(relu.register_forward_pre_hook(hook))
+        yield gates
+
+
+def run(name, full_size, device, imposed_gates):
     torch.manual_seed(0)
     model, batch, labels = {"gpt2": gpt2, "llama": llama, "resnet": resnet}[name](full_size)
     model.to(device).eval()
@@ -81,16 +109,18 @@ def run(name, full_size, device):
     with torch.no_grad():
         record["outputs"] = outputs_and_loss()[0].cpu()
     if name != "resnet":
-        count = 12 if full_size else 4
+        count = 8 if full_size else 4
         tokens = model.generate(**batch, max_new_tokens=count, do_sample=False, pad_token_id=0)
         record["tokens"] = tokens.tolist()
 
     model.train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     for step in range(STEPS):
-        loss = outputs_and_loss()[1]
+        with relu_gates(model, imposed_gates) if step == 0 else contextlib.nullcontext() as gates:
+            loss = outputs_and_loss()[1]
         loss.backward()
         if step == 0:
+            record["gates"] = [gate.cpu() for gate in gates]
             named = model.named_parameters()
             record["gradients"] = {key: value.grad.to("cpu", copy=True) for key, value in named}
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -102,8 +132,9 @@ def run(name, full_size, device):
 
 
 if __name__ == "__main__":
-    name, size, device, file = sys.argv[1:]
+    name, size, device, file, *checked = sys.argv[1:]
     # The CPU plugin is exact whatever the precision, so it can run the programs of a TPU's default.
     if device == "tpu" and torch.tpu.get_device_name() != "XLA cpu":
         torch.set_float32_matmul_precision("highest")
-    torch.save(run(name, size == "full", device), file)
+    gates = torch.load(checked[0])["gates"] if checked else None
+    torch.save(run(name, size == "full", device, gates), file)

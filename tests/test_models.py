@@ -1,6 +1,5 @@
 """Whole models match the CPU in every mode, and the TPU compiler accepts all their programs."""
 
-import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -14,39 +13,44 @@ from torch_torus import _tpu_compiler
 MODES = ["debug", "strict", "fused"]
 
 
+class Model:
+    def __init__(self, name, size, folder):
+        self.name, self.size, self.folder = name, size, folder
+
+    def _run(self, device, *files, **environ):
+        script = Path(__file__).with_name("models.py")
+        command = {"args": [sys.executable, script, self.name, self.size, device, *files]}
+        finished = subprocess.run(**python("", **environ) | command, check=False)
+        assert finished.returncode == 0, finished.stderr
+
+    def run_on_device(self, mode):
+        """Returns the file of its results, and leaves its programs in the folder."""
+        file = self.folder / f"{mode}.pt"
+        if not file.exists():
+            self._run(
+                "tpu",
+                file,
+                TORUS_EAGER_MODE=mode,
+                TORUS_FALLBACK="error",
+                TORUS_DUMP_DIR=self.folder,
+            )
+        return file
+
+    def run_reference(self, mode):
+        # Only ResNet's depends on the run that it checks: see `relu_gates`.
+        file = self.folder / f"cpu-{mode if self.name == 'resnet' else 'any'}.pt"
+        if not file.exists():
+            self._run("cpu", file, self.run_on_device(mode), TORCH_DEVICE_BACKEND_AUTOLOAD=0)
+        return file
+
+
 @pytest.fixture(scope="module", params=["gpt2", "llama", "resnet"])
 def model(request, tmp_path_factory):
-    """The folder of its programs, and a function from a mode (or "cpu") to its results."""
-    folder = tmp_path_factory.mktemp(request.param)
     size = "full" if request.config.getoption("--full-size") else "small"
-
-    @functools.cache
-    def results(mode):
-        if mode == "cpu":
-            environ = {"TORCH_DEVICE_BACKEND_AUTOLOAD": 0}
-        else:
-            environ = {
-                "TORUS_EAGER_MODE": mode,
-                "TORUS_FALLBACK": "error",
-                "TORUS_DUMP_DIR": folder,
-            }
-        file = folder / "results.pt"
-        script = Path(__file__).with_name("models.py")
-        arguments = [
-            sys.executable,
-            script,
-            request.param,
-            size,
-            "cpu" if mode == "cpu" else "tpu",
-            file,
-        ]
-        finished = subprocess.run(**python("", **environ) | {"args": arguments}, check=False)
-        assert finished.returncode == 0, finished.stderr
-        record = torch.load(file)
+    folder = tmp_path_factory.mktemp(request.param)
+    yield Model(request.param, size, folder)
+    for file in folder.glob("*.pt"):
         file.unlink()
-        return record
-
-    return folder, results
 
 
 def assert_near(actual, expected, tolerance, what):
@@ -56,8 +60,8 @@ def assert_near(actual, expected, tolerance, what):
 
 @pytest.mark.parametrize("eager_mode", MODES)
 def test_it_matches_the_cpu(model, eager_mode):
-    _, results = model
-    actual, expected = results(eager_mode), results("cpu")
+    actual = torch.load(model.run_on_device(eager_mode))
+    expected = torch.load(model.run_reference(eager_mode))
     assert actual.get("tokens") == expected.get("tokens")
     assert_near(actual["outputs"], expected["outputs"], 1e-4, "the output")
     for name, gradient in expected["gradients"].items():
@@ -69,10 +73,9 @@ def test_it_matches_the_cpu(model, eager_mode):
 
 
 def test_the_tpu_compiler_accepts_its_programs(model):
-    folder, results = model
     for eager_mode in MODES:
-        results(eager_mode)
-    programs = sorted(folder.glob("*.mlir"))
+        model.run_on_device(eager_mode)
+    programs = sorted(model.folder.glob("*.mlir"))
     assert len(programs) > 50
     assert _tpu_compiler.refusals(programs, ["v5e", "v6e"]) == []
 
@@ -86,4 +89,4 @@ def test_the_tpu_compiler_does_refuse_what_a_tpu_lacks(tmp_path):
         }
     """)
     (refusal,) = _tpu_compiler.refusals([program], ["v6e"])
-    assert "X64" in refusal
+    assert "While rewriting computation" in refusal and "s64[8,8]" in refusal

@@ -9,7 +9,14 @@ Device::Device(const pjrt::Client& client, PJRT_Device* device, Compiler& compil
       stats_(stats),
       memory_(client, device),
       launcher_(client, device, compiler, memory_, flights_, stats),
-      queue_([this](Segment segment) { launcher_.submit(std::move(segment)); }) {}
+      queue_([this](Segment segment) { submit(std::move(segment)); }) {}
+
+void Device::submit(Segment segment) {
+  const Ticket ticket = launcher_.last_ticket() + 1;
+  for (const ValueRef& output : segment.bindings.outputs) output->ticket = ticket;
+  if (segment.plan.checked_steps() > 0) last_check_ = ticket;
+  launcher_.submit(std::move(segment));
+}
 
 // Uploads are the one thing that takes memory as soon as it is recorded.
 void Device::make_room_for_upload(int64_t bytes) {
@@ -39,7 +46,12 @@ Hold Device::upload(TypeRef type, const void* data) {
 
 void Device::read(const Hold& value, std::span<std::byte> destination) {
   ++stats_.host_reads;
-  synchronize();
+  std::unique_lock lock(mutex_);
+  flush_locked();
+  // Later work goes on meanwhile: reading a loss does not wait for the optimizer.
+  const Ticket needed = std::max(value->ticket, last_check_);
+  lock.unlock();
+  wait(needed);
   if (const auto failure = flights_.failure_of(*value.ref())) throw Error(*failure);
   if (const std::optional<Scalar>& fill = value->fill()) {
     const auto size = static_cast<size_t>(size_of(fill->dtype));

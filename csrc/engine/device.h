@@ -40,7 +40,7 @@ class Device {
 
   /// Copies row-major `data` to the device.
   Hold upload(TypeRef type, const void* data);
-  /// Cuts the queue, waits, and copies `value` out in row-major order.
+  /// Cuts the queue, waits for `value` and for every check so far, and copies it out row-major.
   void read(const Hold& value, std::span<std::byte> destination);
 
   /// Cuts the queue. The ticket is complete once all that was recorded has run.
@@ -60,6 +60,7 @@ class Device {
   const std::string& kind() const { return kind_; }
 
  private:
+  void submit(Segment segment);
   void flush_locked();
   void make_room_for_upload(int64_t bytes);
 
@@ -74,6 +75,7 @@ class Device {
   std::mutex mutex_;
   Queue queue_;
   int64_t phase_ = 0;
+  Ticket last_check_ = 0;
   int64_t uploaded_since_flush_ = 0;
   int64_t uploaded_since_mark_ = 0;
   Ticket upload_mark_ = 0;

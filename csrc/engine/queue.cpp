@@ -40,7 +40,10 @@ void Queue::flush() {
     const Cut next = choose_cut(waiting());
     const bool repeats = next.repeats || (next.name_hash == last_cut_.name_hash &&
                                           next.detail_hash == last_cut_.detail_hash);
-    if (next.rank != CutRank::kPreferred || !repeats) break;
+    // An optimizer that fits one program is small, and launches would cost it more than compiles.
+    const bool small_optimizer =
+        last_cut_.length == 0 && waiting()[next.length - 1].foreach_call != 0;
+    if (next.rank != CutRank::kPreferred || !repeats || small_optimizer) break;
     last_cut_ = next;
     cut(next.length);
   }

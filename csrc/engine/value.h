@@ -58,6 +58,7 @@ class Value {
 
   // Notes of the queue, under its mutex.
   uint64_t producer = 0;  ///< The serial number of the op that makes it, or 0.
+  uint64_t ticket = 0;    ///< Of the launch that makes it, or 0.
   uint64_t segment = 0;   ///< The segment that `slot` belongs to.
   int32_t slot = 0;
 
