@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import threading
 
 import pytest
@@ -157,6 +158,11 @@ def test_saving_keeps_values_and_sharing(location):
         loaded["base"].add_(1)
         assert loaded["column"].tolist() == [3, 11, 19]
     assert base[0, 1].item() == 2
+
+
+def test_pickling_round_trips():
+    loaded = pickle.loads(pickle.dumps((torch.arange(3.0, device="tpu") * 2)[1:]))
+    assert loaded.is_tpu and (loaded + 1).tolist() == [3, 5]
 
 
 def test_a_loader_with_forked_workers_and_pinned_batches():

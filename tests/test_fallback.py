@@ -55,6 +55,11 @@ def test_it_serves_arguments_that_a_lowering_does_not():
 
 
 @quietly
+def test_a_cast_to_float8_overflows_as_on_the_cpu():
+    assert_matches_cpu(lambda d: torch.tensor([1.3, 500]).to(d).to(torch.float8_e4m3fn).float())
+
+
+@quietly
 def test_its_random_numbers_follow_the_devices_generator():
     rates = torch.full((50,), 20.0, device="tpu")
     cpu_state = torch.get_rng_state()

@@ -67,7 +67,9 @@ def test_it_matches_the_cpu(model, eager_mode):
     for name, gradient in expected["gradients"].items():
         assert_near(actual["gradients"][name], gradient, 1e-3, f"the gradient of {name}")
     assert actual["losses"] == pytest.approx(expected["losses"], rel=1e-3)
-    assert expected["losses"][-1] < expected["losses"][0]
+    # The steps are small, so a wrong update would hide within that tolerance.
+    falls = [record["losses"][0] - record["losses"][-1] for record in (actual, expected)]
+    assert falls[1] > 0 and falls[0] == pytest.approx(falls[1], rel=1e-2)
     for name, buffer in expected["buffers"].items():
         assert_near(actual["buffers"][name], buffer, 1e-3, name)
 

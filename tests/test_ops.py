@@ -105,6 +105,19 @@ def test_other_calls_match_the_cpu(layer):
     assert_matches_cpu(program)
 
 
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+@pytest.mark.parametrize("bias", [True, False])
+def test_recurrent_layers_match_the_cpu(kind, bias):
+    def program(device):
+        layer = kind(3, 4, bias=bias).to(device)
+        x = images(device, 3, 2, 3)
+        output, state = layer(x)
+        loss = output.square().sum() + sum(part.sum() for part in tree_leaves(state))
+        return output, torch.autograd.grad(loss, [x, *layer.parameters()])
+
+    assert_matches_cpu(program)
+
+
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "Adagrad", "RMSprop"])
 def test_optimizers_match_the_cpu(name):
     def program(device):

@@ -78,6 +78,27 @@ def test_random_programs_of_views_and_writes(mode, seed):
     assert_matches_cpu(program, rtol=0, atol=0, check_stride=True)
 
 
+PRODUCTS = {
+    "matmul": (torch.mm, (512, 768), (768, 1024)),
+    "few rows": (torch.mm, (18, 768), (768, 2304)),
+    "transposed": (lambda x, w: x @ w.t(), (512, 768), (1024, 768)),
+    "batched": (torch.bmm, (4, 256, 256), (4, 256, 256)),
+    "convolution": (torch.conv2d, (4, 64, 32, 32), (64, 64, 3, 3)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("product", "x_shape", "w_shape"), PRODUCTS.values(), ids=PRODUCTS)
+def test_a_large_product_sees_new_weights_at_an_old_address(product, x_shape, w_shape, dtype):
+    x = torch.ones(x_shape).to("tpu", dtype)
+    weights = torch.ones(w_shape).to("tpu", dtype)
+    first = product(x, weights).cpu()
+    for factor in 2, 4, 8:
+        weights.mul_(2)
+        torch.tpu.synchronize()
+        assert torch.equal(product(x, weights).cpu(), first * factor)
+
+
 def test_a_clone_shares_until_either_is_written():
     x = grid("tpu")
     clone = x.clone()

@@ -13,12 +13,21 @@ namespace {
 
 using c10::CachingAllocator::Stat;
 
+/// A live storage, in its device's list.
+struct Block final : Contents {
+  using Contents::Contents;
+  void* address = nullptr;
+  Block* newer = nullptr;
+  Block* older = nullptr;
+};
+
 /// What the storages of one device add up to, whether or not they have been computed yet.
 struct Usage {
   std::mutex mutex;
   Stat count;
   Stat bytes;
   int64_t refusals = 0;
+  Block* newest = nullptr;
 };
 
 Usage& usage(c10::DeviceIndex device) {
@@ -38,11 +47,13 @@ void* next_address(int64_t bytes) {
 }
 
 void free_contents(void* context) {
-  const std::unique_ptr<Contents> contents(static_cast<Contents*>(context));
-  Usage& used = usage(contents->device());
+  const std::unique_ptr<Block> block(static_cast<Block*>(context));
+  Usage& used = usage(block->device());
   const std::lock_guard lock(used.mutex);
   used.count.decrease(1);
-  used.bytes.decrease(contents->bytes());
+  used.bytes.decrease(block->bytes());
+  (block->newer != nullptr ? block->newer->older : used.newest) = block->older;
+  if (block->older != nullptr) block->older->newer = block->newer;
 }
 
 class Allocator final : public c10::DeviceAllocator {
@@ -106,9 +117,16 @@ const bool kRegistered = (c10::SetAllocator(kDeviceType, allocator()), true);
 }  // namespace
 
 Contents& Contents::of(const c10::DataPtr& pointer) {
-  TORCH_CHECK(pointer.get_deleter() == &free_contents,
-              "This TPU storage was made from an address, and TPU memory has none.");
-  return *static_cast<Contents*>(pointer.get_context());
+  if (pointer.get_deleter() == &free_contents) return *static_cast<Block*>(pointer.get_context());
+
+  // Pickling wraps a storage's address in a new tensor. That is rare enough for a search.
+  Usage& used = usage(resolve_device(pointer.device().index()));
+  const std::lock_guard lock(used.mutex);
+  Block* block = used.newest;
+  while (block != nullptr && block->address != pointer.get()) block = block->older;
+  TORCH_CHECK(block != nullptr,
+              "This TPU storage was made from an address that begins no storage.");
+  return *block;
 }
 
 c10::DataPtr allocate(c10::DeviceIndex device, int64_t bytes) {
@@ -123,7 +141,11 @@ c10::DataPtr allocate(c10::DeviceIndex device, int64_t bytes) {
   }
   used.count.increase(1);
   used.bytes.increase(bytes);
-  return {next_address(bytes), new Contents(device, bytes), &free_contents, {kDeviceType, device}};
+  auto* block = new Block(device, bytes);
+  block->address = next_address(bytes);
+  block->older = std::exchange(used.newest, block);
+  if (block->older != nullptr) block->older->newer = block;
+  return {block->address, block, &free_contents, {kDeviceType, device}};
 }
 
 c10::Allocator* allocator() {

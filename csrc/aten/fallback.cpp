@@ -107,6 +107,9 @@ Stack fall_back(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> argume
   TORCH_CHECK_NOT_IMPLEMENTED(switches().allow_fallback, schema.name(), " ", site.describe(),
                               " has no TPU lowering for these arguments, and TORUS_FALLBACK=error "
                               "forbids running it on the CPU.");
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
+                              schema.name(),
+                              " has no TPU lowering, and no CPU kernel to fall back on.");
   for (const c10::Argument& result : schema.returns()) {
     TORCH_CHECK_NOT_IMPLEMENTED(result.alias_info() == nullptr || is_written(result), schema.name(),
                                 " returns a view, which the TPU does not have.");

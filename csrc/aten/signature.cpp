@@ -242,6 +242,7 @@ std::optional<ops::Recipe> Signature::trace(const ops::Recipe* outgrown) const {
       return tracer.trace(binding_.lowering, std::move(converted), wanted);
     } catch (const Error&) {
       // The CPU's kernel has the error that users know. If it has none, the gap is ours.
+      if (!binding_.overload.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) throw;
       rehearse(binding_.overload, arguments_, zeros_of_same_shape);
       return std::nullopt;
     }

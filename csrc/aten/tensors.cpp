@@ -74,7 +74,7 @@ const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef sizes,
                    self.storage_offset());
   if (sizes != self.sizes()) self.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the schema demands it.
 }
 
 at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, int64_t offset,

@@ -131,12 +131,12 @@ Lowering bind(Function function) {
 }
 
 template <class Result, class... Parameters>
-Lowering lowering_of(std::function<Result(Call&, Parameters...)> function) {
-  return bind<Parameters...>(std::move(function));
+Lowering lowering_of(const std::function<Result(Call&, Parameters...)>& function) {
+  return bind<Parameters...>(function);
 }
 
 template <class Result, class... Parameters>
-Lowering lowering_of(std::function<Result(Parameters...)> function) {
+Lowering lowering_of(const std::function<Result(Parameters...)>& function) {
   return bind<Parameters...>(
       [function](Call& /*call*/, const auto&... arguments) { return function(arguments...); });
 }

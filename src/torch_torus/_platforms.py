@@ -1,6 +1,7 @@
 """Which PJRT plugin runs our programs, and with which options."""
 
 import hashlib
+import mmap
 import os
 import platform as host
 import sys
@@ -14,8 +15,13 @@ Options = dict[str, bool | int | str | list[int]]
 
 # XLA would otherwise skip roundings to bfloat16 inside a fusion, and cuts would change results.
 XLA_FLAGS: Options = {"xla_allow_excess_precision": False}
-# XLA's CPU back end would otherwise drop NaN from `maximum` and `minimum`.
-_CPU_FLAGS: Options = {"xla_cpu_enable_fast_min_max": False}
+_CPU_FLAGS: Options = {
+    # It drops NaN from `maximum` and `minimum`.
+    "xla_cpu_enable_fast_min_max": False,
+    # It remembers a product's weights by their address, and so goes on using the old ones after
+    # an update in place, or another tensor's after the memory is reused.
+    "xla_cpu_use_xnnpack": False,
+}
 _CPU_PLUGIN = "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"
 _CUDA_PLUGINS = ("xla_plugins/xla_cuda*_pjrt/*.so", "jax_plugins/xla_cuda*/xla_cuda_plugin.so")
 _CPU_PLUGIN_DEFAULT_DEVICES = 4
@@ -87,14 +93,20 @@ def choose() -> Platform:
         return Platform("cuda", plugin, {"preallocate": False})
 
     path = Path(wanted).expanduser().absolute()
-    if not path.is_file():
+    if not path.is_file() or path.stat().st_size == 0:
         raise ValueError(
             f"TORUS_PLATFORM must be tpu, cpu, cuda or the path of a PJRT plugin, but is {wanted!r}"
         )
     if "libtpu" in path.name or "libtpu" in path.resolve().name:
         return _tpu(path)
-    # The CPU's flags are harmless elsewhere, and any plugin may turn out to be for the CPU.
-    return Platform("plugin", path, xla_flags=XLA_FLAGS | _CPU_FLAGS)
+    return Platform("plugin", path, xla_flags=_known_flags(path))
+
+
+def _known_flags(plugin: Path) -> Options:
+    """Any plugin may turn out to be for the CPU, and a flag that it does not know is an error."""
+    with plugin.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as library:
+        flags = XLA_FLAGS | _CPU_FLAGS
+        return {flag: value for flag, value in flags.items() if library.find(flag.encode()) >= 0}
 
 
 def _processor() -> str:

@@ -109,6 +109,7 @@ TEST(Cuts, AnOptimizersProgramsDoNotGrowWithTheLayers) {
   const auto steps_for = [](size_t layers) {
     const Dims sizes{64, 8, 8, 64, 256, 256, 256, 2, 2};
     std::vector<Hold> parameters;
+    parameters.reserve(layers * sizes.size());
     for (size_t i = 0; i < layers * sizes.size(); ++i)
       parameters.push_back(fresh_value(sizes[i % sizes.size()]));
     Recorder recorder;

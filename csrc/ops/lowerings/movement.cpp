@@ -9,6 +9,10 @@ namespace torus::ops {
 namespace {
 
 Value copy(Value self, Value source) {
+  // Whether this cast saturates or gives NaN depends on the version of PyTorch.
+  supported_if(self.dtype() != DType::kF8E4M3 || source.dtype() == DType::kF8E4M3 ||
+               source.node().prim == Prim::kScalar);
+
   return broadcast_to(convert(source, self.dtype()), self.dims());
 }
 
