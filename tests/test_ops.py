@@ -73,7 +73,7 @@ def test_it_matches_the_cpu(op, dtype, request):
 
 
 def images(device, *shape):
-    return torch.randn(*shape).to(device).requires_grad_()
+    return torch.randn(shape).to(device).requires_grad_()
 
 
 # What OpInfo has no usable samples for: random ones, or ones that also reach a fallback.

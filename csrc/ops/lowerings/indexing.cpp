@@ -186,7 +186,19 @@ Value nonzero_static(Value self, int64_t size, int64_t filler) {
   return concatenate(columns, 1);
 }
 
+Value masked_scatter(Call& call, Value self, Value mask, Value source) {
+  require_same_dtype({self, source});
+  require(mask.dtype() == DType::kBool, "expected a boolean mask");
+  mask = broadcast_to(mask, self.dims());
+  const DType dtype = position_type(std::max(self.elements(), source.elements()));
+  const Value taken = reshape(scan(Prim::kAdd, convert(flatten(mask), dtype), 0), self.dims());
+  call.check(taken > call.builder.integer(dtype, source.elements()), ErrorKind::kRuntime,
+             "Number of elements of source < number of ones in mask");
+  return select(mask, gather(flatten(source), {0}, {taken - 1}), self);
+}
+
 TORUS_LOWERINGS(ops) {
+  ops.add("masked_scatter_", masked_scatter);
   ops.add("embedding", embedding).complex();
   ops.add("embedding_dense_backward", embedding_backward);
   ops.add("index_select", index_select).complex();
