@@ -53,6 +53,19 @@ Cut choose_cut(std::span<const Op> ops) {
   return best;
 }
 
+Repeats leading_repeats(std::span<const Op> ops) {
+  const auto same = [](const Op& a, const Op& b) {
+    return a.fragment->digest == b.fragment->digest;
+  };
+  const auto heavy = std::ranges::find_if(ops, [](const Op& op) { return op.fragment->heavy; });
+  const size_t shortest = std::max<size_t>(kMinSegment, heavy - ops.begin() + 1);
+  for (size_t length = shortest; length <= std::min(ops.size() / 2, kMaxSegment); ++length) {
+    const auto end = std::ranges::mismatch(ops.subspan(length), ops, same).in1;
+    if (const size_t count = (end - ops.begin()) / length; count > 1) return {length, count};
+  }
+  return {};
+}
+
 void group_into_lanes(std::span<Op> run, uint64_t first_serial) {
   // Union-find, in which a lane is known by its earliest op.
   std::vector<size_t> lane(run.size());

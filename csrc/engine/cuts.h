@@ -28,6 +28,14 @@ struct Cut {
 /// earliest. A smallest always exists, so repeated layers and loops fall into step.
 Cut choose_cut(std::span<const Op> ops);
 
+struct Repeats {
+  size_t length = 0;
+  size_t count = 0;
+};
+
+/// The shortest segment with a matmul or a convolution that `ops` begin with twice or more, if any.
+Repeats leading_repeats(std::span<const Op> ops);
+
 /// Reorders a run of `_foreach_` ops so that all the work on one tensor, a lane, is together, and
 /// ranks the ends of lanes best. An optimizer then repeats with the model's layers, and its
 /// programs do not grow with their number. `first_serial` is that of `run[0]`.

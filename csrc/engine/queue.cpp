@@ -37,6 +37,10 @@ void Queue::flush() {
   advance();
   // What is left would fit one program, but layers that repeat in it should still compile once.
   while (waiting().size() > 2 * kMinSegment) {
+    if (const auto [length, count] = leading_repeats(waiting()); count > 0) {
+      for (size_t i = 0; i < count; ++i) cut(length);
+      continue;
+    }
     const Cut next = choose_cut(waiting());
     const bool repeats = next.repeats || (next.name_hash == last_cut_.name_hash &&
                                           next.detail_hash == last_cut_.detail_hash);

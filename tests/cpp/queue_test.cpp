@@ -105,6 +105,20 @@ TEST(Cuts, FollowAMatrixProductWhereThereIsOne) {
   for (const engine::Plan& plan : recorder.plans) EXPECT_TRUE(plan.steps.back()->heavy);
 }
 
+TEST(Cuts, ShortLayersThatAllFitOneSegmentStillCompileOnce) {
+  for (int ops_a_layer = 3; ops_a_layer <= 6; ++ops_a_layer) {
+    const std::vector<ir::FragmentRef> layer = named_ops(ops_a_layer, 1);
+    const auto steps_for = [&](size_t layers) {
+      Recorder recorder;
+      Hold x = fresh_value();
+      for (size_t i = 0; i < layers * layer.size(); ++i) recorder.apply(layer[i % layer.size()], x);
+      recorder.queue.flush();
+      return recorder.distinct_steps();
+    };
+    EXPECT_LE(2 * steps_for(24), 3 * steps_for(6)) << ops_a_layer << " ops a layer";
+  }
+}
+
 TEST(Cuts, AnOptimizersProgramsDoNotGrowWithTheLayers) {
   const auto steps_for = [](size_t layers) {
     const Dims sizes{64, 8, 8, 64, 256, 256, 256, 2, 2};
