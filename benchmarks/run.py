@@ -59,7 +59,8 @@ def main():
         cells, medians = [name], {}
         for contender, samples in measure(by_name[name], args.rounds).items():
             low, medians[contender], high = statistics.quantiles(samples, n=4)
-            cells.append(f"{medians[contender] * 1e3:.4g} ± {(high - low) * 500:.2g}")
+            spread = float(f"{(high - low) * 500:.2g}")
+            cells.append(f"{medians[contender] * 1e3:.4g} ± {spread:g}")
         cells += [f"{medians[peer] / medians['fused']:.2f}" for peer in ("strict", "cpu")]
         print("| " + " | ".join(cells) + " |", flush=True)
 
