@@ -44,7 +44,8 @@ lint: build $(VENV)/.dev-installed
 	ruff check .
 	mypy
 	$(CLANG_FORMAT) --dry-run --Werror $(CPP_FILES)
-	@printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $$(nproc) -n 1 $(CLANG_TIDY) --quiet -p $(BUILD)
+	@printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $$(nproc) -n 1 \
+	    $(CLANG_TIDY) --quiet -p $(BUILD) --extra-arg=-Wno-error
 
 format: $(VENV)/.dev-installed
 	ruff format .

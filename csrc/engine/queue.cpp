@@ -28,7 +28,9 @@ void Queue::push(Op op) {
 void Queue::advance() {
   while (waiting().size() - run_length_ > kMaxSegment + kLaunchDelay) {
     last_cut_ = choose_cut(waiting());
-    cut(last_cut_.length);
+    // A queue that is already in step with a repeating layer stays so, as it would in `flush`.
+    const Repeats repeats = leading_repeats(waiting());
+    cut(repeats.count > 0 ? repeats.length : last_cut_.length);
   }
 }
 

@@ -100,13 +100,14 @@ TEST(Cuts, FollowAMatrixProductWhereThereIsOne) {
   const std::vector<ir::FragmentRef> kinds = named_ops(37, 1);
   Recorder recorder;
   Hold x = fresh_value();
+  recorder.apply(unary_op("embedding"), x);
   for (size_t i = 0; i < 1000; ++i) recorder.apply(kinds[i % kinds.size()], x);
   ASSERT_FALSE(recorder.plans.empty());
   for (const engine::Plan& plan : recorder.plans) EXPECT_TRUE(plan.steps.back()->heavy);
 }
 
-TEST(Cuts, ShortLayersThatAllFitOneSegmentStillCompileOnce) {
-  for (int ops_a_layer = 3; ops_a_layer <= 6; ++ops_a_layer) {
+TEST(Cuts, EqualLayersCompileOnceHoweverShortTheyAre) {
+  for (int ops_a_layer = 3; ops_a_layer <= 40; ++ops_a_layer) {
     const std::vector<ir::FragmentRef> layer = named_ops(ops_a_layer, 1);
     const auto steps_for = [&](size_t layers) {
       Recorder recorder;
