@@ -1,8 +1,6 @@
 #include "aten/operator.h"
 
-#include <ATen/MemoryOverlap.h>
 #include <ATen/ops/_copy_from.h>
-#include <ATen/ops/empty.h>
 
 #include "aten/backend.h"
 #include "aten/capture.h"
@@ -11,42 +9,14 @@
 #include "aten/errors.h"
 #include "aten/fallback.h"
 #include "aten/generator.h"
+#include "aten/numbers.h"
+#include "aten/overlap.h"
 #include "aten/padding.h"
 #include "aten/storage.h"
 #include "aten/tape.h"
 
 namespace torus::aten {
 namespace {
-
-c10::Scalar number_in(const c10::IValue& argument) {
-  if (!argument.isTensor()) return argument.toScalar();
-  // Python's numbers arrive as tensors of these two types, and `item` costs a dispatch.
-  const at::Tensor& tensor = argument.toTensor();
-  if (tensor.scalar_type() == at::kDouble)
-    return *static_cast<const double*>(tensor.const_data_ptr());
-  if (tensor.scalar_type() == at::kLong)
-    return *static_cast<const int64_t*>(tensor.const_data_ptr());
-  return tensor.item();
-}
-
-at::Tensor no_elements(const at::Tensor& tensor) { return at::empty({0}, tensor.scalar_type()); }
-
-/// The numbers that a call passes to its program.
-struct Numbers {
-  c10::ArrayRef<c10::IValue> arguments;
-  c10::ArrayRef<const at::Tensor*> tensors;
-  Draw random;
-
-  engine::Scalar operator[](const ops::ScalarSlot& slot) const {
-    const auto& [index, checked, transform, literal] = slot.source;
-    if (literal) return engine::Scalar::of(slot.dtype, *literal);
-    if (is_random(slot.source)) return random_scalar(random, index, slot.dtype);
-    const c10::Scalar number = index >= 0 ? number_in(arguments[index])
-                                          : tensors[ops::tensor_of_offset(index)]->storage_offset();
-    return to_device_scalar(transform != nullptr ? transform(number.toDouble()) : number,
-                            slot.dtype, checked);
-  }
-};
 
 /// Returns whether any tensor's storage was changed.
 bool pad_unsteady_inputs(const ops::Recipe& recipe, const Signature& signature) {
@@ -62,18 +32,11 @@ bool pad_unsteady_inputs(const ops::Recipe& recipe, const Signature& signature) 
 
 }  // namespace
 
-void check_operand_overlap(const ops::Lowering& lowering, const at::Tensor& destination,
-                           const at::Tensor& operand) {
-  if (lowering.forbids_overlap) at::assert_no_overlap(destination, operand);
-  if (lowering.pointwise != ops::Pointwise::kNo)
-    at::assert_no_partial_overlap(destination, operand);
-}
-
 Operator::Results Operator::call(c10::ArrayRef<c10::IValue> arguments) {
   return translating_errors([&]() -> Results {
     Signature signature(binding_, arguments);
-    if (binding_.in_place) check_overlap(signature);
-    if (binding_.lowering.cpu_checks_numbers) rehearse(binding_.overload, arguments, no_elements);
+    if (binding_.in_place) check_overlap(binding_, signature.tensors());
+    check_numbers(binding_, arguments);
     if (const RecipeRef recipe = recipe_for(signature)) {
       if (!recipe->unsteady.empty() && pad_unsteady_inputs(*recipe, signature)) {
         signature.values().clear();
@@ -110,14 +73,6 @@ Operator::RecipeRef Operator::recipe_for(const Signature& signature) {
   const std::lock_guard lock(mutex_);
   if (recipes_.size() >= kMaxRecipes) recipes_.clear();
   return recipes_[signature.key()] = recipe;
-}
-
-void Operator::check_overlap(const Signature& signature) const {
-  const at::Tensor& destination = *signature.tensors()[0];
-  if (!binding_.lowering.allows_overlap) at::assert_no_internal_overlap(destination);
-  for (const at::Tensor* other : signature.tensors().slice(1)) {
-    check_operand_overlap(binding_.lowering, destination, *other);
-  }
 }
 
 Operator::Results Operator::follow(const ops::Recipe& recipe, Signature& signature,

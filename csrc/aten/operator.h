@@ -7,10 +7,6 @@
 
 namespace torus::aten {
 
-/// Raises where the CPU's kernel would, because the op writes to memory that it also reads.
-void check_operand_overlap(const ops::Lowering& lowering, const at::Tensor& destination,
-                           const at::Tensor& operand);
-
 /// One overload that has a lowering, with the recipes of the signatures that it has met.
 class Operator {
  public:
@@ -32,7 +28,6 @@ class Operator {
   using RecipeRef = std::shared_ptr<const ops::Recipe>;
 
   RecipeRef recipe_for(const Signature& signature);
-  void check_overlap(const Signature& signature) const;
   Results follow(const ops::Recipe& recipe, Signature& signature,
                  c10::ArrayRef<c10::IValue> arguments) const;
 

@@ -5,6 +5,7 @@
 
 #include "aten/fallback.h"
 #include "aten/operator.h"
+#include "aten/overlap.h"
 #include "aten/storage.h"
 
 namespace torus::aten {

@@ -1,6 +1,5 @@
 #include "aten/signature.h"
 
-#include <ATen/Context.h>
 #include <ATen/native/TypeProperties.h>
 #include <ATen/ops/ones.h>
 
@@ -12,6 +11,7 @@
 #include "aten/dtypes.h"
 #include "aten/fallback.h"
 #include "aten/padding.h"
+#include "aten/precision.h"
 #include "aten/storage.h"
 
 namespace torus::aten {
@@ -36,27 +36,7 @@ bool is_absent(const c10::IValue& argument, Passing passing) {
          (passing == Passing::kFactor && argument.isInt() && argument.toInt() == 1);
 }
 
-// On a TPU, float32 products take the one-pass path unless the user has chosen a precision.
-ir::Precision chosen_precision() {
-  if (const auto chosen = switches().precision.load()) return *chosen;
-  switch (at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL)) {
-    case at::Float32Precision::IEEE:
-      return ir::Precision::kHighest;
-    case at::Float32Precision::TF32:
-      return ir::Precision::kHigh;
-    default:
-      return ir::Precision::kDefault;
-  }
-}
-
-ir::Precision float32_precision() {
-  using enum ir::Precision;
-  const ir::Precision chosen = chosen_precision();
-  if (chosen == kHighest || !switches().emulate_precision) return chosen;
-  return chosen == kDefault ? kEmulatedDefault : kEmulatedHigh;
-}
-
-uint64_t settings_with(ir::Precision precision) {
+uint64_t settings_with(uint8_t precision) {
   return static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()) << 16 |
          static_cast<uint64_t>(precision) << 8 |
          flags(switches().dynamic_shapes.load(), switches().poison_padding.load());
@@ -119,15 +99,15 @@ size_t Signature::KeyHash::operator()(const Key& key) const {
   return mix(0, state);
 }
 
-uint64_t Signature::settings() { return settings_with(float32_precision()); }
+uint64_t Signature::settings() { return settings_with(precision_settings()); }
 
 Signature::Signature(const Binding& binding, c10::ArrayRef<c10::IValue> arguments)
     : binding_(binding),
       arguments_(arguments),
       origin_(Origin::current()),
       check_nans_(switches().mode == engine::Mode::kDebug && switches().check_nans) {
-  if (binding.lowering.uses_precision) precision_ = float32_precision();
-  key_.push_back(settings_with(precision_));
+  if (binding.lowering.uses_precision) precision_ = float32_precision(binding.lowering);
+  key_.push_back(settings_with(static_cast<uint8_t>(precision_)));
   // What changes is learned for each line, so each line has recipes of its own.
   const CompiledCall* compiled = CompiledCall::current();
   key_.push_back(uint64_t{origin_.site.id} << 8 |
