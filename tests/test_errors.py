@@ -1,6 +1,5 @@
 """Errors are PyTorch's, name the user's line, and leave the process usable."""
 
-import gc
 import re
 import signal
 import subprocess
@@ -9,6 +8,7 @@ import time
 import pytest
 import torch
 import torch.nn.functional as F
+from faults import memory_limited_to
 from support import next_line, python, run_python
 
 INVALID = {
@@ -75,11 +75,10 @@ BAD_INDEX = {
 
 
 @pytest.mark.parametrize("call", BAD_INDEX.values(), ids=BAD_INDEX)
-def test_an_index_out_of_range_is_told_by_the_next_read(mode, call):
+def test_an_index_out_of_range_is_told_by_reading_the_result(mode, call):
     x = torch.ones(2, 2, device="tpu")
     with pytest.raises(IndexError, match=rf"{2**32}.*aten::\w+ at {re.escape(__file__)}"):
-        call(x, torch.tensor([0, 2**32], device="tpu"))
-        x.cpu()
+        call(x, torch.tensor([0, 2**32], device="tpu")).cpu()
     assert (x + 1).sum().item() == 8
 
 
@@ -97,11 +96,8 @@ def test_lines_that_have_run_before_keep_their_own_names():
 
 @pytest.fixture
 def little_memory():
-    gc.collect()
-    room = torch.tpu.memory_reserved() + (10 << 20)
-    torch.tpu.set_per_process_memory_fraction(room / torch.tpu.mem_get_info()[1])
-    yield
-    torch.tpu.set_per_process_memory_fraction(1.0)
+    with memory_limited_to(10 << 20):
+        yield
 
 
 def test_running_out_of_memory_names_the_op_and_loses_nothing_else(mode, little_memory):

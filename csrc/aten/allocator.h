@@ -31,10 +31,13 @@ class Contents {
     if (role_ != engine::Role::kActivation && value) value->role = role_;
     std::swap(value_, value);
   }
-  /// The same elements in another form. Nothing happens if another thread has written meanwhile.
-  void replace(const engine::Hold& old, engine::Hold value) {
+  /// Like `set`, unless another thread has written since `old` was read. Returns whether it did so.
+  bool replace(const engine::Value* old, engine::Hold value) {
     const std::lock_guard lock(mutex_);
-    if (value_.ref() == old.ref()) std::swap(value_, value);
+    if (value_.ref().get() != old) return false;
+    if (role_ != engine::Role::kActivation && value) value->role = role_;
+    std::swap(value_, value);
+    return true;
   }
 
   /// Each value that it holds from now on takes its role.

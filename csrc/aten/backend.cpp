@@ -2,6 +2,7 @@
 
 #include <c10/util/Exception.h>
 
+#include "aten/errors.h"
 #include "engine/fork.h"
 
 namespace torus::aten {
@@ -70,6 +71,13 @@ void warn_of_recompiles() {
 void flush_all() {
   engine::Runtime* open = open_runtime_or_null();
   for (int i = 0; open != nullptr && i < open->device_count(); ++i) open->device(i).flush();
+}
+
+void confirm_all() {
+  engine::Runtime* open = open_runtime_or_null();
+  for (int i = 0; open != nullptr && i < open->device_count(); ++i) {
+    translating_errors([&] { open->device(i).confirm(); });
+  }
 }
 
 }  // namespace torus::aten

@@ -44,6 +44,7 @@ struct Host {
   /// Finds the plugin and calls `open`.
   void (*open_runtime)() = nullptr;
   engine::Site (*calling_line)() = nullptr;
+  /// Also true of a view of one. It takes no GIL.
   bool (*is_parameter)(const at::Tensor&) = nullptr;
 };
 
@@ -59,8 +60,10 @@ c10::DeviceIndex current_device();
 void set_current_device(c10::DeviceIndex index);
 /// The current device for -1. Throws if there is no such device.
 c10::DeviceIndex resolve_device(c10::DeviceIndex index);
-/// Cuts the queue of every open device.
+/// Cuts this thread's queue on every open device.
 void flush_all();
+/// See `Device::confirm`. Throws PyTorch's exceptions.
+void confirm_all();
 /// Issues the warning about a loop that keeps compiling, if one is due.
 void warn_of_recompiles();
 void warn_at(engine::Site site, const std::string& message);

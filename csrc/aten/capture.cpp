@@ -5,6 +5,7 @@
 
 #include "aten/operator.h"
 #include "aten/storage.h"
+#include "engine/taint.h"
 #include "ir/shape.h"
 
 namespace torus::aten {
@@ -14,9 +15,13 @@ thread_local Capture* open_capture = nullptr;
 
 /// Reading a value of the subprogram raises this, should a tensor with one ever get out.
 std::shared_ptr<const engine::Outcome> no_contents() {
-  static const auto outcome = std::make_shared<const engine::Outcome>(engine::Outcome{
-      Error(ErrorKind::kRuntime,
-            "this tensor is from inside a compiled branch or loop, and has no contents")});
+  static const auto outcome = [] {
+    const Error error(ErrorKind::kRuntime,
+                      "this tensor is from inside a compiled branch or loop, and has no contents");
+    const engine::FailureRef failure = engine::Failures().add(engine::Strand::current(), error);
+    failure->episode->is_closed = true;
+    return engine::Outcome::of({failure, /*is_lost=*/true});
+  }();
   return outcome;
 }
 

@@ -1,5 +1,5 @@
-// PyTorch's contract for devices, streams and events. A device runs its work in the order of
-// recording, so a stream is only a label, and waiting for one is never needed.
+// PyTorch's contract for devices, streams and events. Values carry their own dependencies from
+// thread to thread, so a stream is only a label, and waiting for one is never needed.
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
@@ -52,12 +52,13 @@ class Event {
 
  private:
   engine::Ticket ticket() {
-    if (ticket_ == kNoTicket) ticket_ = device_->flush();
+    if (ticket_ == kNoTicket) ticket_ = device_->flush(strand_);
     return ticket_;
   }
 
   static constexpr engine::Ticket kNoTicket = ~engine::Ticket{0};
   engine::Device* device_;
+  engine::StrandRef strand_ = engine::Strand::current();
   std::atomic<engine::Ticket> ticket_ = kNoTicket;
   std::shared_ptr<engine::Timestamp> time_;
 };

@@ -1,10 +1,11 @@
 #include "aten/operator.h"
 
 #include <ATen/ops/_copy_from.h>
+#include <c10/core/GradMode.h>
 
 #include "aten/backend.h"
+#include "aten/backward.h"
 #include "aten/capture.h"
-#include "aten/compiled_call.h"
 #include "aten/dtypes.h"
 #include "aten/errors.h"
 #include "aten/fallback.h"
@@ -12,8 +13,7 @@
 #include "aten/numbers.h"
 #include "aten/overlap.h"
 #include "aten/padding.h"
-#include "aten/storage.h"
-#include "aten/tape.h"
+#include "aten/recording.h"
 
 namespace torus::aten {
 namespace {
@@ -30,33 +30,82 @@ bool pad_unsteady_inputs(const ops::Recipe& recipe, const Signature& signature) 
   return padded;
 }
 
+/// The tensor that `output` goes into, if it can take the place of that one's whole value. Else -1.
+int32_t direct_destination(const ops::Recipe::Output& output,
+                           c10::ArrayRef<const at::Tensor*> tensors) {
+  if (output.destination < 0 || output.origin != ops::Recipe::Origin::kComputed) return -1;
+  const at::Tensor& tensor = *tensors[output.destination];
+  const bool fits = fills_storage(tensor) && !tensor.is_conj() && !tensor.is_neg() &&
+                    tensor.scalar_type() == scalar_type_of(output.view.dtype) &&
+                    tensor.strides() == c10::IntArrayRef(output.view.strides);
+  return fits ? output.destination : -1;
+}
+
+engine::Op::Autograd autograd_of(const ops::Recipe& recipe, const Signature& signature,
+                                 bool in_place) {
+  const auto tensors = signature.tensors();
+  const bool is_on = c10::GradMode::is_enabled();
+  const bool is_forward = !signature.origin().site.backward;
+  engine::Op::Autograd autograd{
+      .is_on = is_on,
+      .is_differentiated = is_on && std::ranges::any_of(tensors, [](const at::Tensor* tensor) {
+                             return tensor->requires_grad();
+                           }),
+      .writes_quietly = in_place && !is_on && is_forward};
+  if (in_place || !is_forward || signature.origin().foreach_call != 0) return autograd;
+  for (size_t i = 0; i < std::min<size_t>(recipe.inputs.size(), 32); ++i) {
+    const int32_t input = recipe.inputs[i];
+    if (input >= 0 && host().is_parameter(*tensors[input])) autograd.parameters |= 1U << i;
+  }
+  return autograd;
+}
+
+/// A backward pass that an error ended early may have left a gradient with no contents. The next
+/// one starts it afresh. Returns whether this is that case.
+bool forget_lost_gradient(Signature& signature) {
+  const bool is_lost = signature.origin().site.backward &&
+                       runtime().device(signature.device()).is_lost(signature.values()[0]) &&
+                       is_accumulating_gradient();
+  if (is_lost) contents_of(*signature.tensors()[0]).set({});
+  return is_lost;
+}
+
 }  // namespace
 
 Operator::Results Operator::call(c10::ArrayRef<c10::IValue> arguments) {
-  return translating_errors([&]() -> Results {
-    Signature signature(binding_, arguments);
-    if (binding_.in_place) check_overlap(binding_, signature.tensors());
-    check_numbers(binding_, arguments);
-    if (const RecipeRef recipe = recipe_for(signature)) {
-      if (!recipe->unsteady.empty() && pad_unsteady_inputs(*recipe, signature)) {
-        signature.values().clear();
-        return call(arguments);
-      }
-      Results results = follow(*recipe, signature, arguments);
-      // Those that go into the arguments come last. A copy that fills its target only shares.
-      while (!results.empty() && recipe->outputs[results.size() - 1].destination >= 0) {
-        const int32_t destination = recipe->outputs[results.size() - 1].destination;
-        at::_copy_from(results.pop_back_val(), *signature.tensors()[destination]);
-      }
-      return results;
-    }
+  return translating_errors([&] {
+    std::optional<Results> results;
+    while (!results) results = attempt(arguments);
+    return std::move(*results);
+  });
+}
 
+std::optional<Operator::Results> Operator::attempt(c10::ArrayRef<c10::IValue> arguments) {
+  Signature signature(binding_, arguments);
+  if (binding_.in_place) {
+    check_overlap(binding_, signature.tensors());
+    if (forget_lost_gradient(signature)) return std::nullopt;
+  }
+  check_numbers(binding_, arguments);
+  const RecipeRef recipe = recipe_for(signature);
+  if (!recipe) {
     Results results;
     for (c10::IValue& result : fall_back(binding_.overload, arguments)) {
       results.push_back(std::move(result).toTensor());
     }
     return results;
-  });
+  }
+  if (!recipe->unsteady.empty() && pad_unsteady_inputs(*recipe, signature)) return std::nullopt;
+
+  std::optional<Results> results = follow(*recipe, signature, arguments);
+  // Those that go into the arguments come last.
+  while (results && !results->empty() && recipe->outputs[results->size() - 1].destination >= 0) {
+    const at::Tensor& destination =
+        *signature.tensors()[recipe->outputs[results->size() - 1].destination];
+    const at::Tensor result = results->pop_back_val();
+    if (!result.is_same(destination)) at::_copy_from(result, destination);
+  }
+  return results;
 }
 
 Operator::RecipeRef Operator::recipe_for(const Signature& signature) {
@@ -75,7 +124,7 @@ Operator::RecipeRef Operator::recipe_for(const Signature& signature) {
   return recipes_[signature.key()] = recipe;
 }
 
-Operator::Results Operator::follow(const ops::Recipe& recipe, Signature& signature,
+std::optional<Operator::Results> Operator::follow(const ops::Recipe& recipe, Signature& signature,
                                    c10::ArrayRef<c10::IValue> arguments) const {
   using Origin = ops::Recipe::Origin;
   engine::Device& device = runtime().device(signature.device());
@@ -93,14 +142,19 @@ Operator::Results Operator::follow(const ops::Recipe& recipe, Signature& signatu
   engine::Op op{.fragment = recipe.fragment};
   Results results;
   c10::SmallVector<std::pair<Contents*, engine::Hold>, 3> writes;
+  // A write to a view rewrites the whole storage, so it must find there what it has read.
+  engine::ValueRef expected;
+  engine::Hold shared_in_place;
   for (const ops::Recipe::Output& output : recipe.outputs) {
     if (output.origin == Origin::kAbsent) {
       results.emplace_back();
       continue;
     }
+    const bool in_place = results.empty() && binding_.in_place;
+    const int32_t target = in_place ? 0 : direct_destination(output, signature.tensors());
     const ops::View& view = output.view;
-    if (results.empty() && binding_.in_place) {
-      results.push_back(*signature.tensors()[0]);
+    if (target >= 0) {
+      results.push_back(*signature.tensors()[target]);
     } else {
       results.emplace_back(make_tensor(make_storage(signature.device(), output.stored->bytes()),
                                        scalar_type_of(view.dtype), view.sizes, view.strides));
@@ -110,43 +164,49 @@ Operator::Results Operator::follow(const ops::Recipe& recipe, Signature& signatu
     if (output.origin == Origin::kComputed) {
       value = engine::Hold(op.outputs.push_back(std::make_shared<engine::Value>(
           recipe.fragment->results[op.outputs.size()], output.padding)));
+      if (target >= 0) note_write(op, signature.values()[target]);
+      if (in_place) expected = signature.values()[0].ref();
     } else if (output.origin == Origin::kFill) {
       value = engine::Hold(std::make_shared<engine::Value>(output.stored, numbers[output.fill]));
-    } else if (output.origin == Origin::kShared) {
+    } else if (output.origin == Origin::kShared && !in_place) {
       value = signature.values()[output.shared];
+    } else if (output.origin == Origin::kShared &&
+               signature.values()[output.shared].ref() != signature.values()[0].ref()) {
+      shared_in_place = signature.values()[output.shared];
     }
     if (value) writes.emplace_back(&contents_of(results.back()), std::move(value));
   }
 
   const auto commit = [&] {
-    for (auto& [contents, value] : writes) contents->set(std::move(value));
+    for (auto& [contents, value] : writes) {
+      if (!expected) {
+        contents->set(std::move(value));
+      } else if (!contents->replace(std::exchange(expected, nullptr).get(), std::move(value))) {
+        return false;
+      }
+    }
+    return true;
   };
-  if (!recipe.fragment) {
-    if (recipe.random_words > 0) Tape::Recorder::spoil();
-    commit();
-    return results;
-  }
-
-  for (const ops::ScalarSlot& slot : recipe.scalars) op.scalars.push_back(numbers[slot]);
-  for (const int32_t input : recipe.inputs) {
-    op.inputs.push_back(
-        input >= 0 ? std::move(signature.values()[input])
-                   : device.upload(recipe.tables[~input].type, recipe.tables[~input].bytes.data()));
+  if (recipe.fragment) {
+    op.autograd = autograd_of(recipe, signature, binding_.in_place);
+    for (const ops::ScalarSlot& slot : recipe.scalars) op.scalars.push_back(numbers[slot]);
+    for (const int32_t input : recipe.inputs) {
+      op.inputs.push_back(input >= 0 ? std::move(signature.values()[input])
+                                     : device.upload(recipe.tables[~input].type,
+                                                     recipe.tables[~input].bytes.data()));
+    }
+  } else if (recipe.random_words > 0) {
+    Tape::Recorder::spoil();
   }
   signature.values().clear();  // A claim of ours would prevent donation.
 
-  if (capture != nullptr) {
-    capture->add(op, *recipe.graph);
-    commit();
-    return results;
+  if (recipe.fragment && capture != nullptr) capture->add(op, *recipe.graph);
+  const bool is_queued = recipe.fragment && capture == nullptr;
+  if (!(is_queued ? record(std::move(op), recipe, signature.origin(), signature.device(), commit)
+                  : commit())) {
+    return std::nullopt;
   }
-  op.site = signature.origin().site;
-  op.foreach_call = signature.origin().foreach_call;
-  if (const CompiledCall* compiled = CompiledCall::current()) op.region = compiled->region();
-  if (Tape::Recorder* recorder = Tape::Recorder::current())
-    recorder->add(op, recipe, signature.device());
-  device.record(std::move(op), switches().mode, signature.origin().phase, commit);
-  warn_of_recompiles();
+  if (shared_in_place) overwrite(contents_of(results[0]), std::move(shared_in_place));
   return results;
 }
 

@@ -27,8 +27,11 @@ class Operator {
   /// Null where the call falls back.
   using RecipeRef = std::shared_ptr<const ops::Recipe>;
 
+  /// Empty if the values of the tensors have changed, and must be looked at again.
+  std::optional<Results> attempt(c10::ArrayRef<c10::IValue> arguments);
   RecipeRef recipe_for(const Signature& signature);
-  Results follow(const ops::Recipe& recipe, Signature& signature,
+  /// Empty if another thread has written meanwhile to the storage that the call writes to.
+  std::optional<Results> follow(const ops::Recipe& recipe, Signature& signature,
                  c10::ArrayRef<c10::IValue> arguments) const;
 
   Binding binding_;

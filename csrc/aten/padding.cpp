@@ -31,8 +31,8 @@ struct Known {
   std::mutex mutex;
   /// By the key of an upload, and then by axis.
   std::unordered_map<uint64_t, std::map<int64_t, Watched>> uploads;
-  /// By device, with the turn of each, the newest first.
-  std::map<c10::DeviceIndex, std::deque<std::pair<bounds::Hint, int64_t>>> hints;
+  /// By `learner`, with the turn of each, the newest first.
+  std::map<uint64_t, std::deque<std::pair<bounds::Hint, int64_t>>> hints;
 };
 
 Known& known() {
@@ -40,11 +40,16 @@ Known& known() {
   return instance;
 }
 
+/// Each thread learns for itself on each device.
+uint64_t learner(c10::DeviceIndex device) {
+  return uint64_t{engine::Strand::current()->slot()} << 8 | static_cast<uint8_t>(device);
+}
+
 void remember(bounds::Hint hint, c10::DeviceIndex device) {
   constexpr size_t kMaxHints = 4;
   const int64_t turn = runtime().device(device).turn();
   const std::lock_guard lock(known().mutex);
-  auto& hints = known().hints[device];
+  auto& hints = known().hints[learner(device)];
   std::erase_if(hints, [&](const auto& entry) { return entry.first.size == hint.size; });
   hints.emplace_front(hint, turn);
   if (hints.size() > kMaxHints) hints.pop_back();
@@ -108,7 +113,7 @@ engine::Hold padded_by_op(c10::DeviceIndex device, engine::Hold value, const Sha
     if (!node.source.literal) continue;
     op.scalars.push_back(engine::Scalar::of(node.types[0].dtype, *node.source.literal));
   }
-  runtime().device(device).record(std::move(op), switches().mode, origin.phase, [] {});
+  runtime().device(device).record(std::move(op), switches().mode, origin.phase);
   return padded;
 }
 
@@ -150,7 +155,7 @@ engine::Hold upload_elements(c10::DeviceIndex index, const Type& type, const at:
   device.note_new_data();
   const engine::Site site = Origin::current().site;
   const uint64_t key =
-      mix(mix(mix(site.id, static_cast<uint64_t>(type.dtype)), type.dims.size()), index) | 1;
+      mix(mix(mix(site.id, static_cast<uint64_t>(type.dtype)), type.dims.size()), learner(index)) | 1;
   const Shape shape = shape_for_upload(key, type.dims, index);
   engine::Hold value = bounds::varies(shape) && !host().is_parameter(source)
                            ? upload_as(index, type.dtype, shape, data)
@@ -192,7 +197,7 @@ std::vector<bounds::Hint> recent_hints(c10::DeviceIndex device) {
   const int64_t turn = runtime().device(device).turn();
   const std::lock_guard lock(known().mutex);
   std::vector<bounds::Hint> hints;
-  for (const auto& [hint, when] : known().hints[device]) {
+  for (const auto& [hint, when] : known().hints[learner(device)]) {
     if (std::abs(turn - when) <= kTurns) hints.push_back(hint);
   }
   return hints;
@@ -217,7 +222,7 @@ bool pad_upload(const at::Tensor& tensor, const std::shared_ptr<bounds::History>
     if (bounds::varies(old[axis]) || !bounds::varies(shape[axis])) shape[axis] = old[axis];
   }
   if (shape == old) return false;
-  contents_of(tensor).replace(value, padded_by_host(device, value, shape));
+  contents_of(tensor).replace(value.ref().get(), padded_by_host(device, value, shape));
   return true;
 }
 
@@ -251,7 +256,7 @@ void pad_dimensions(const at::Tensor& tensor, const std::map<int64_t, bounds::Hi
                      (computed && (value->padding() || switches().mode < engine::Mode::kFused ||
                                    runtime().device(device).is_queued(value)));
   contents_of(tensor).replace(
-      value, by_op ? padded_by_op(device, value, shape) : padded_by_host(device, value, shape));
+      value.ref().get(), by_op ? padded_by_op(device, value, shape) : padded_by_host(device, value, shape));
 }
 
 void mark_dynamic(const at::Tensor& tensor, int64_t dimension, bounds::Hint hint) {

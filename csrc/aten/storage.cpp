@@ -32,8 +32,8 @@ engine::Hold value_of(const at::TensorBase& tensor) {
   const engine::Scalar zero{type.dtype};
   engine::Hold value(
       std::make_shared<engine::Value>(std::make_shared<const Type>(std::move(type)), zero));
-  contents.set(value);
-  return value;
+  value->is_blank = true;
+  return contents.replace(nullptr, value) ? value : value_of(tensor);
 }
 
 c10::Storage make_storage(c10::DeviceIndex device, int64_t bytes) {

@@ -68,6 +68,7 @@ engine::Op Tape::op_for(const Step& step, std::vector<engine::Hold>& values) con
                 .region = CompiledCall::current()->region()};
   op.site.call = engine::Timeline::current_call();
   for (const Slot input : step.inputs) op.inputs.push_back(values[input]);
+  for (const auto& [output, old] : step.writes) op.writes.push_back({output, values[old]});
   for (const engine::Scalar& scalar : step.scalars) op.scalars.push_back(scalar);
   if (step.random_words > 0) {
     const Draw taken = draw(std::nullopt, device_, step.random_words);
@@ -78,7 +79,6 @@ engine::Op Tape::op_for(const Step& step, std::vector<engine::Hold>& values) con
   for (const Made& output : step.outputs) {
     const engine::ValueRef& value =
         op.outputs.push_back(std::make_shared<engine::Value>(output.type, output.padding));
-    if (output.replaces) value->replaces = values[*output.replaces].ref();
     values[output.slot] = engine::Hold(value);
   }
   return op;
@@ -100,7 +100,7 @@ IValues Tape::play(const IValues& arguments) const {
   const int64_t phase = Origin::current().phase;
   for (const Step& step : steps_) {
     device.record(op_for(step, values), std::max(switches().mode.load(), engine::Mode::kFused),
-                  phase, [] {});
+                  phase);
   }
   for (const auto& [argument, slot] : writes_) {
     contents_of(arguments[argument].toTensor()).set(values[slot]);
@@ -181,6 +181,7 @@ void Tape::Recorder::add(const engine::Op& op, const ops::Recipe& recipe, c10::D
   for (size_t i = 0; i < op.inputs.size(); ++i) {
     step.inputs.push_back(slot_of(op.inputs[i], recipe.inputs[i] < 0));
   }
+  for (const auto& [output, old] : op.writes) step.writes.emplace_back(output, slot_of(old));
   for (size_t i = 0; i < recipe.scalars.size(); ++i) {
     if (is_random(recipe.scalars[i].source))
       step.random_scalars.emplace_back(i, recipe.scalars[i].source.index);
@@ -213,16 +214,12 @@ std::shared_ptr<const Tape> Tape::Recorder::finish(const IValues& results) {
   for (size_t i = 0; i < arguments_.size(); ++i) {
     if (!arguments_[i].isTensor()) continue;
     const engine::Hold value = value_of(arguments_[i].toTensor());
-    if (value.ref() != values_[i]) tape_.writes_.emplace_back(i, slot_of(value));
+    if (value.ref() == values_[i]) continue;
+    tape_.writes_.emplace_back(i, slot_of(value));
+    // A tape replaces whole storages, and another thread may be writing to the rest of this one.
+    if (!fills_storage(arguments_[i].toTensor())) spoil();
   }
   for (const c10::IValue& result : results) add_result(result);
-  for (Step& step : tape_.steps_) {
-    for (Made& output : step.outputs) {
-      const engine::ValueRef old = values_[output.slot]->replaces.lock();
-      const auto found = slots_.find(old.get());
-      if (old && found != slots_.end()) output.replaces = found->second;
-    }
-  }
   return spoiled_ ? nullptr : std::make_shared<const Tape>(std::move(tape_));
 }
 

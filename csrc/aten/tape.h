@@ -34,14 +34,14 @@ class Tape {
     Slot slot = 0;
     TypeRef type;
     bounds::ShapeRef padding;
-    /// See `Value::replaces`.
-    std::optional<Slot> replaces;
   };
   struct Step {
     ir::FragmentRef fragment;
     std::vector<Slot> inputs;
     std::vector<engine::Scalar> scalars;
     std::vector<Made> outputs;
+    /// As in `Op`.
+    std::vector<std::pair<int32_t, Slot>> writes;
     engine::Site site;
     uint64_t foreach_call = 0;
     int64_t random_words = 0;

@@ -9,7 +9,7 @@
 #include "aten/hollow.h"
 #include "aten/operator.h"
 #include "aten/padding.h"
-#include "aten/storage.h"
+#include "aten/recording.h"
 
 namespace torus::aten {
 namespace {
@@ -25,18 +25,13 @@ bool same_bytes(const at::Tensor& a, const at::Tensor& b) {
 }
 
 void copy_on_device(const at::Tensor& source, const at::Tensor& target) {
-  const engine::ValueRef old = contents_of(target).get().release();
   // Whatever the dtype that the bytes are held in, as when a whole storage is copied.
   if (on_device(source) && same_bytes(source, target) && fills_storage(source) &&
       fills_storage(target)) {
-    contents_of(target).set(value_of(source));
+    translating_errors([&] { overwrite(contents_of(target), value_of(source)); });
   } else {
     static Operator& copy = Operator::named("copy_");
     copy.call({target, source, false});
-  }
-  // This is how a compiled graph updates its inputs.
-  if (old && !old->fill()) {
-    runtime().device(target.device().index()).note_overwrite(value_of(target), old);
   }
 }
 

@@ -33,7 +33,7 @@ engine::Hold record(engine::Device& device, engine::Op op, engine::Hold input) {
   op.outputs.push_back(result.ref());
   op.site = origin.site;
   if (const auto* compiled = aten::CompiledCall::current()) op.region = compiled->region();
-  device.record(std::move(op), aten::switches().mode, origin.phase, [] {});
+  device.record(std::move(op), aten::switches().mode, origin.phase);
   return result;
 }
 

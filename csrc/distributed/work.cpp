@@ -14,7 +14,9 @@ bool is_over(const Request& request) {
 }
 
 void raise_failure(const Request& request) {
-  if (request.failure) aten::raise(*request.failure);
+  if (!request.failure) return;
+  if (request.exchange) request.exchange->note_reported();
+  aten::raise(*request.failure);
 }
 
 // After a receive from any rank, PyTorch asks for the sender, and holds the GIL as it does.

@@ -78,12 +78,12 @@ void group_into_lanes(std::span<Op> run, uint64_t first_serial) {
     return op;
   };
   for (size_t i = 0; i < run.size(); ++i) {
-    for (const Hold& input : run[i].inputs) {
-      if (input->producer < first_serial) continue;
+    run[i].for_each_source([&](const Value& source) {
+      if (!source.is_queued() || source.producer < first_serial) return;
       const size_t mine = find(i);
-      const size_t theirs = find(input->producer - first_serial);
+      const size_t theirs = find(source.producer - first_serial);
       lane[std::max(mine, theirs)] = std::min(mine, theirs);
-    }
+    });
   }
 
   std::vector<std::pair<size_t, size_t>> order(run.size());

@@ -12,48 +12,69 @@ Device::Device(const pjrt::Client& client, PJRT_Device* device, Compiler& compil
       compiler_(compiler),
       stats_(stats),
       memory_(client, device),
-      launcher_(client, device, compiler, memory_, flights_, stats),
-      queue_([this](Segment segment) { submit(std::move(segment)); }) {}
+      launcher_(client, device, compiler, memory_, flights_, stats) {}
 
-void Device::submit(Segment segment) {
-  const Ticket ticket = launcher_.last_ticket() + 1;
-  for (const ValueRef& output : segment.bindings.outputs) output->ticket = ticket;
-  if (segment.plan.checked_steps() > 0) last_check_ = ticket;
-  launcher_.submit(std::move(segment), turn());
+Track& Device::track_of(const StrandRef& strand) {
+  while (tracks_.size() <= strand->slot()) {
+    tracks_.emplace_back([this](Track& track, Segment segment) { submit(track, std::move(segment)); });
+  }
+  Track& track = tracks_[strand->slot()];
+  if (track.strand != strand) {
+    track.flush();
+    track.end_turn();
+    track.in_step = false;
+    track.strand = strand;
+  }
+  return track;
 }
 
-void Device::make_way_for(const Op& op, int64_t phase) {
-  if (region_ != op.region) {
-    flush_locked();
-    region_ = op.region;
+void Device::push(Track& track, Op op, Mode mode, int64_t phase) {
+  op.for_each_source([&](const Value& source) {
+    if (source.is_queued() && source.track != &track) source.track->flush();
+  });
+  track.is_lazy = mode == Mode::kLazy;
+  track.make_way_for(op, phase);
+  for (const ValueRef& output : op.outputs) output->track = &track;
+  track.queue.push(std::move(op));
+  if (mode == Mode::kDebug || (mode == Mode::kStrict && !track.region)) {
+    track.flush();
+  } else if (!track.region && !track.is_lazy) {
+    track.queue.advance();
   }
-  if (std::exchange(phase_, phase) != phase) {
-    if (!is_lazy_) flush_locked();
-    end_turn();
-  }
-  turn_has_work_ = true;
-  turn_has_heavy_work_ = turn_has_heavy_work_ || op.fragment->heavy;
+}
+
+void Device::submit(Track& track, Segment segment) {
+  const Ticket ticket = track.last_launch = launcher_.last_ticket() + 1;
+  for (const ValueRef& output : segment.bindings.outputs) output->ticket = ticket;
+  if (!segment.bindings.checked.empty()) last_check_ = track.last_risk = ticket;
+  segment.bindings.owner = track.strand;
+  if (!launcher_.submit(std::move(segment), track.turn)) track.last_risk = ticket;
+}
+
+int64_t Device::turn() {
+  const StrandRef& strand = Strand::current();
+  const std::lock_guard lock(mutex_);
+  return track_of(strand).turn;
 }
 
 void Device::note_new_data() {
   if (uploads_ahead()) return;
+  const StrandRef& strand = Strand::current();
   const std::lock_guard lock(mutex_);
-  if (turn_has_heavy_work_) end_turn();  // Loading a model has uploads, but no products.
-}
-
-void Device::end_turn() {
-  if (std::exchange(turn_has_work_, false)) ++turn_;
-  turn_has_heavy_work_ = false;
+  Track& track = track_of(strand);
+  if (track.turn_has_heavy_work) track.end_turn();  // Loading a model has uploads, but no products.
 }
 
 // Uploads are the one thing that takes memory as soon as it is recorded.
 void Device::make_room_for_upload(int64_t bytes) {
   if (uploads_ahead() && memory_.has_room_for(bytes)) return;
   Ticket older_work = 0;
+  const StrandRef& strand = Strand::current();
   {
     const std::lock_guard lock(mutex_);
-    if (uploaded_since_flush_ > kMaxUploadBytes) flush_locked();
-    uploaded_since_flush_ = (queue_.empty() ? 0 : uploaded_since_flush_) + bytes;
+    Track& track = track_of(strand);
+    if (track.uploaded_since_flush > kMaxUploadBytes) track.flush();
+    track.uploaded_since_flush = (track.queue.empty() ? 0 : track.uploaded_since_flush) + bytes;
     uploaded_since_mark_ += bytes;
     if (uploaded_since_mark_ > kMaxUploadBytes) {
       older_work = std::exchange(upload_mark_, launcher_.last_ticket());
@@ -91,28 +112,20 @@ void Device::note_transfer(Timeline::Kind kind, const Value& value, Site site,
 
 void Device::read(const Hold& value, std::span<std::byte> destination, Site site) {
   ++stats_.host_reads;
-  std::unique_lock lock(mutex_);
-  flush_locked();
-  end_turn();
-  // Later work goes on meanwhile: reading a loss does not wait for the optimizer.
-  const Ticket needed = std::max(value->ticket, last_check_);
-  lock.unlock();
-  if (value->arrival) value->arrival->wait();
-  wait(needed);
+  flush();
   fetch(value, destination, site);
 }
 
+// Later work goes on meanwhile: reading a loss does not wait for the optimizer.
 void Device::fetch(const Hold& value, std::span<std::byte> destination, Site site) {
+  std::unique_lock lock(mutex_);
+  if (value->is_queued()) value->track->flush();
+  lock.unlock();
   if (value->arrival) value->arrival->wait();
   flights_.wait(value->ticket);
-  if (const auto failure = flights_.failure_of(*value.ref())) throw Error(*failure);
-  if (const std::optional<Scalar>& fill = value->fill()) {
-    const auto size = static_cast<size_t>(size_of(fill->dtype));
-    for (size_t at = 0; at < destination.size(); at += size) {
-      std::memcpy(&destination[at], fill->bits.data(), size);
-    }
-    return;
-  }
+  const Taint taint = taint_of(*value.ref());
+  if (taint.raises_for(Strand::current())) raise(taint);
+  if (const auto& fill = value->fill() ? value->fill() : taint.fill) return fill->fill(destination);
   if (compiler_.is_dry_run()) return dry_run().read(*value.ref(), destination);
   const Timestamp start = Timeline::Clock::now();
   value->buffer().read(value->type()->dims.size(), destination);
@@ -121,21 +134,37 @@ void Device::fetch(const Hold& value, std::span<std::byte> destination, Site sit
 
 bool Device::is_queued(const Hold& value) {
   const std::lock_guard lock(mutex_);
-  return value->producer != 0 && value->ticket == 0;
+  return value->is_queued();
 }
 
-void Device::note_overwrite(const Hold& value, const ValueRef& old) {
+bool Device::is_sound(const Hold& value) {
+  std::unique_lock lock(mutex_);
+  if (value->is_queued()) return false;
+  const Ticket ticket = value->ticket;
+  lock.unlock();
+  if (ticket == 0) return true;
+  flights_.wait_for_checks(ticket);
+  return !taint_of(*value.ref()).failure;
+}
+
+bool Device::is_lost(const Hold& value) {
+  if (!value || !flights_.failures().any_ever()) return false;
   const std::lock_guard lock(mutex_);
-  if (value->producer != 0 && value->ticket == 0) value->replaces = old;
+  const bool has_ended = value->arrival ? value->arrival->fired()
+                                        : !value->is_queued() && flights_.is_complete(value->ticket);
+  return has_ended && taint_of(*value.ref()).is_lost;
 }
 
 std::shared_ptr<Exchange> Device::begin_exchange(const Hold& operand, ValueRef result, Site site) {
+  const StrandRef& strand = Strand::current();
   const std::lock_guard lock(mutex_);
-  flush_locked();
+  Track& track = track_of(strand);
+  track.flush();
+  if (operand && operand->is_queued()) operand->track->flush();
   auto exchange = std::make_shared<Exchange>(
       Exchange::Place{client_, device_, compiler_, memory_, flights_, stats_}, operand.ref(),
       operand ? launcher_.signal_when_launched(operand->ticket) : nullptr, std::move(result), site,
-      turn());
+      strand, track.turn);
   if (operand) {
     std::erase_if(operand->borrowers, [](const SignalRef& signal) { return signal->fired(); });
     operand->borrowers.push_back(exchange->delivered());
@@ -146,11 +175,14 @@ std::shared_ptr<Exchange> Device::begin_exchange(const Hold& operand, ValueRef r
 }
 
 void Device::list_exchange(Plan plan, ValueRef operand, ValueRef result, Site site) {
+  const StrandRef& strand = Strand::current();
   const std::lock_guard lock(mutex_);
-  flush_locked();
+  Track& track = track_of(strand);
+  track.flush();
+  if (operand && operand->is_queued()) operand->track->flush();
   Bindings bindings{.inputs = {std::move(operand)}, .sites = {site}};
   if (result) bindings.outputs.push_back(std::move(result));
-  submit({std::move(plan), std::move(bindings)});
+  submit(track, {std::move(plan), std::move(bindings)});
 }
 
 std::vector<SignalRef> Device::open_exchanges(bool with_receives) {
@@ -162,47 +194,112 @@ std::vector<SignalRef> Device::open_exchanges(bool with_receives) {
 }
 
 void Device::change_lockstep(int change) {
+  const StrandRef& strand = Strand::current();
   const std::lock_guard lock(mutex_);
-  flush_locked();
+  track_of(strand).flush();
   lockstep_depth_ += change;
 }
 
-void Device::flush_locked() {
-  queue_.flush(/*whole=*/is_lazy_);
-  uploaded_since_flush_ = 0;
-}
-
-Ticket Device::flush() {
+Ticket Device::flush(const StrandRef& strand) {
   const std::lock_guard lock(mutex_);
-  flush_locked();
-  end_turn();
+  Track& track = track_of(strand);
+  track.flush();
+  track.end_turn();
   return launcher_.last_ticket();
 }
 
 void Device::end_region(const RegionRef& region) {
+  const StrandRef& strand = Strand::current();
   const std::lock_guard lock(mutex_);
-  if (region_ == region) flush_locked();
+  if (Track& track = track_of(strand); track.region == region) track.flush();
 }
 
 Ticket Device::mark(std::shared_ptr<Timestamp> reached) {
+  const StrandRef& strand = Strand::current();
   const std::lock_guard lock(mutex_);
-  flush_locked();
+  track_of(strand).flush();
   launcher_.submit_marker(std::move(reached), open_exchanges(/*with_receives=*/false));
   return launcher_.last_ticket();
 }
 
+void Device::raise(const Taint& taint) {
+  Episode& episode = *taint.failure->episode;
+  const StrandRef& strand = Strand::current();
+  const bool is_own = episode.owner == strand;
+  // Whatever was recorded before the exception is left undone, however far it had got.
+  if (is_own && !episode.is_closed) flights_.wait(flush());
+  const Error error = taint.failure->told();
+  episode.is_reported = true;
+  if (!episode.is_closed) {
+    const std::lock_guard lock(mutex_);
+    Track& track = tracks_[episode.owner->slot()];
+    // A thread that has handed a result on need not hear of it too, unless it is training.
+    const bool is_training = track.strand == episode.owner && track.in_step;
+    episode.is_closed = is_own || (taint.is_lost && !is_training);
+    if (is_own) track.in_step = false;
+  }
+  throw Error(error);
+}
+
+void Device::raise_standing() {
+  if (FailureRef failure = flights_.failures().standing(Strand::current())) {
+    raise({std::move(failure)});
+  }
+}
+
 void Device::wait(Ticket ticket) {
   flights_.wait(ticket);
-  flights_.raise();
+  raise_standing();
 }
 
 void Device::synchronize() {
-  const Ticket ticket = flush();
+  const StrandRef& strand = Strand::current();
+  const auto answers_for = [&](const StrandRef& other) {
+    return strand->is_main() || other->has_ended();
+  };
   std::unique_lock lock(mutex_);
+  track_of(strand).in_step = false;
+  for (Track& track : tracks_) {
+    // Nothing else in a running thread's queue can be seen before it is read.
+    const bool is_due = track.strand && (track.has_queued_check || track.strand->has_ended());
+    if (is_due && answers_for(track.strand)) track.flush();
+  }
   const std::vector<SignalRef> open = open_exchanges(/*with_receives=*/true);
   lock.unlock();
+  const Ticket ticket = flush();
   for (const SignalRef& finished : open) finished->wait();
   wait(ticket);
+  for (FailureRef& failure : flights_.failures().unreported()) {
+    if (answers_for(failure->episode->owner)) raise({std::move(failure)});
+  }
+}
+
+void Device::confirm() {
+  const StrandRef& strand = Strand::current();
+  std::unique_lock lock(mutex_);
+  Track& track = track_of(strand);
+  track.flush();
+  const Ticket ticket = launcher_.might_run_out() ? track.last_launch : track.last_risk;
+  lock.unlock();
+  flights_.wait_for_checks(ticket);
+  raise_standing();
+  lock.lock();
+  track.in_step = false;
+}
+
+std::vector<Error> Device::unreported_errors() {
+  std::unique_lock lock(mutex_);
+  for (Track& track : tracks_) {
+    if (track.has_queued_check) track.flush();
+  }
+  const Ticket ticket = last_check_;
+  lock.unlock();
+  flights_.wait_for_checks(ticket);
+  std::vector<Error> errors;
+  for (const FailureRef& failure : flights_.failures().unreported()) {
+    errors.push_back(failure->error);
+  }
+  return errors;
 }
 
 bool Device::stop(std::chrono::milliseconds patience) {

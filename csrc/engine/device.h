@@ -4,7 +4,7 @@
 
 #include "engine/exchange.h"
 #include "engine/launcher.h"
-#include "engine/queue.h"
+#include "engine/track.h"
 
 namespace torus::engine {
 
@@ -16,7 +16,8 @@ enum class Mode : uint8_t {
   kLazy,    ///< Only where the user or a read asks for it, as in PyTorch/XLA.
 };
 
-/// One device's order of work. Thread-safe; streams are labels on this one order.
+/// One device: a queue for each strand, and one order for the programs that are cut from them.
+/// Thread-safe. "The queue" below is that of the caller's strand.
 class Device {
  public:
   /// A loop that uploads and never reads holds about three times this much in batches.
@@ -24,38 +25,41 @@ class Device {
 
   Device(const pjrt::Client& client, PJRT_Device* device, Compiler& compiler, Stats& stats);
 
-  /// Queues `op`, and calls `commit` to put its outputs into their storages. In debug mode that
-  /// happens only once the op has succeeded. The queue is cut wherever `phase` or the op's region
-  /// changes, and only debug mode cuts it within a region.
+  /// Queues `op` if `commit`, which puts its outputs into their storages, returns true. In debug
+  /// mode it is called only once the op has succeeded. The queue is cut wherever `phase` or the op's
+  /// region changes, and only debug mode cuts it within a region.
   template <class Commit>
-  void record(Op op, Mode mode, int64_t phase, const Commit& commit) {
+  bool record(Op op, Mode mode, int64_t phase, const Commit& commit) {
+    const StrandRef& strand = Strand::current();
     {
       const std::lock_guard lock(mutex_);
-      is_lazy_ = mode == Mode::kLazy;
-      make_way_for(op, phase);
-      queue_.push(std::move(op));
-      if (mode != Mode::kDebug) commit();
-      if (mode == Mode::kDebug || (mode == Mode::kStrict && region_ == nullptr)) {
-        flush_locked();
-      } else if (region_ == nullptr && !is_lazy_) {
-        queue_.advance();
-      }
+      if (mode != Mode::kDebug && !commit()) return false;
+      push(track_of(strand), std::move(op), mode, phase);
     }
-    if (mode != Mode::kDebug) return launcher_.throttle();
-    wait(launcher_.last_ticket());
-    commit();
+    if (mode == Mode::kDebug) {
+      wait(launcher_.last_ticket());
+      return commit();
+    }
+    launcher_.throttle();
+    return true;
+  }
+  void record(Op op, Mode mode, int64_t phase) {
+    record(std::move(op), mode, phase, [] { return true; });
   }
 
   /// Copies row-major `data` to the device.
   Hold upload(TypeRef type, const void* data, bounds::ShapeRef padding = nullptr, Site site = {});
-  /// Cuts the queue, waits for `value` and for every check so far, and copies it out row-major.
+  /// Cuts the queue, waits for `value`, and copies it out row-major. Throws the error of any op
+  /// that it depends on.
   void read(const Hold& value, std::span<std::byte> destination, Site site = {});
-  /// The same for a value that is not queued, with no cut.
+  /// The same, with no cut unless `value` is queued.
   void fetch(const Hold& value, std::span<std::byte> destination, Site site = {});
-  /// Whether the op that makes `value` is still in the queue.
+  /// Whether the op that makes `value` is still in a queue.
   bool is_queued(const Hold& value);
-  /// Says that `value` was copied over `old`, whose buffer it may then take.
-  void note_overwrite(const Hold& value, const ValueRef& old);
+  /// Whether `value` is sure to be sound. Waits for a launch to tell, but cuts no queue.
+  bool is_sound(const Hold& value);
+  /// Whether `value` is known by now to have no contents.
+  bool is_lost(const Hold& value);
 
   /// Cuts the queue, and lends `operand` to an exchange that will make `result`. Either may be
   /// empty.
@@ -69,21 +73,27 @@ class Device {
 
   /// Counts the reads, waits, backward passes and new batches that have followed some work. With no
   /// notion of a step, this is how a size that changes is told from the sizes of different layers.
-  int64_t turn() const { return turn_.load(std::memory_order_relaxed); }
+  int64_t turn();
   /// Tells of an upload by the user, which may be a new batch.
   void note_new_data();
 
   /// Cuts the queue. The ticket is complete once all that was recorded has run.
-  Ticket flush();
+  Ticket flush(const StrandRef& strand = Strand::current());
   /// Cuts the queue if it ends with ops of `region`.
   void end_region(const RegionRef& region);
   /// Like `flush`, and sets `reached` to the time at which that happens.
   Ticket mark(std::shared_ptr<Timestamp> reached);
   bool is_complete(Ticket ticket) { return flights_.is_complete(ticket); }
-  /// Throws the first error that has come up since the last wait.
+  /// Throws the first error that the caller's strand has not been told of.
   void wait(Ticket ticket);
-  /// Waits for the exchanges too.
+  /// Waits for the exchanges too. Throws also for threads that have ended, and on the main thread,
+  /// for all others.
   void synchronize();
+  /// Cuts the queue, and throws if anything recorded so far has failed or will. Waits no longer
+  /// than it takes to know. For the ends of backward passes, and the start of what relies on them.
+  void confirm();
+  /// Makes the checks that are pending, and returns the errors that nobody has had.
+  std::vector<Error> unreported_errors();
   /// Waits until what has been cut is compiled and launched. Makes no cut.
   void wait_until_launched() { launcher_.wait_until_launched(); }
   /// Drops pending work. Returns whether the device was idle within `patience`.
@@ -97,10 +107,14 @@ class Device {
   pjrt::Options attributes() const { return client_.attributes_of(device_); }
 
  private:
-  void submit(Segment segment);
-  void flush_locked();
-  void make_way_for(const Op& op, int64_t phase);
-  void end_turn();
+  // These need the mutex.
+  Track& track_of(const StrandRef& strand);
+  void push(Track& track, Op op, Mode mode, int64_t phase);
+  void submit(Track& track, Segment segment);
+
+  /// Throws the error, and counts the caller as told.
+  [[noreturn]] void raise(const Taint& taint);
+  void raise_standing();
   void note_transfer(Timeline::Kind kind, const Value& value, Site site, Timestamp start) const;
   /// The exchanges that have not finished. A receive may be posted long before its send.
   std::vector<SignalRef> open_exchanges(bool with_receives);
@@ -117,15 +131,9 @@ class Device {
   Launcher launcher_;
 
   std::mutex mutex_;
-  Queue queue_;
-  bool is_lazy_ = false;
-  int64_t phase_ = 0;
-  RegionRef region_;
-  std::atomic<int64_t> turn_ = 0;
-  bool turn_has_work_ = false;
-  bool turn_has_heavy_work_ = false;
+  /// By their strands' slots.
+  std::deque<Track> tracks_;
   Ticket last_check_ = 0;
-  int64_t uploaded_since_flush_ = 0;
   int64_t uploaded_since_mark_ = 0;
   Ticket upload_mark_ = 0;
   struct OpenExchange {

@@ -3,12 +3,13 @@
 namespace torus::engine {
 
 Exchange::Exchange(Place place, ValueRef operand, SignalRef launched, ValueRef result, Site site,
-                   int64_t turn)
+                   StrandRef owner, int64_t turn)
     : place_(place),
       operand_(std::move(operand)),
       launched_(std::move(launched)),
       result_(std::move(result)),
       site_(site),
+      owner_(std::move(owner)),
       turn_(turn) {
   if (result_) result_->arrival = delivered_;
 }
@@ -17,7 +18,11 @@ void Exchange::await_operand(const std::string& name) {
   if (operand_) {
     launched_->block();
     if (operand_->arrival) operand_->arrival->block();
-    if (const auto failure = place_.flights.failure_of(*operand_)) throw Error(*failure);
+    place_.flights.block_for_checks();
+    if (const Taint taint = taint_of(*operand_); taint.stops(owner_) || !operand_->buffer()) {
+      failure_ = taint.failure;
+      if (failure_) throw Error(failure_->error);
+    }
   }
   const int64_t bytes = result_ ? result_->type()->bytes() : 0;
   if (!place_.memory.has_room_for(bytes)) {
@@ -53,10 +58,10 @@ pjrt::Execution Exchange::execute(const Program& program,
 void Exchange::deliver(pjrt::Buffer result, pjrt::Event done) {
   if (result_) result_->adopt(std::move(result), place_.memory.ledger());
   let_go();
-  const auto finish = [&flights = place_.flights, site = site_, span = std::move(span_),
+  const auto finish = [&flights = place_.flights, site = site_, span = std::move(span_), owner = owner_,
                        finished = finished_](const std::optional<Error>& error) {
     if (error) {
-      flights.report({ErrorKind::kDistributed,
+      flights.failures().add(owner, {ErrorKind::kDistributed,
                       str("the collective ", site.describe(), " failed: ", error->what())});
     }
     if (span) Timeline::add(*span);
@@ -67,8 +72,8 @@ void Exchange::deliver(pjrt::Buffer result, pjrt::Event done) {
 }
 
 void Exchange::fail(const Error& error) {
-  if (result_) result_->outcome = std::make_shared<const Outcome>(Outcome{error});
-  place_.flights.report(error);
+  if (!failure_) failure_ = place_.flights.failures().add(owner_, error);
+  if (result_) result_->outcome = Outcome::of({failure_, /*is_lost=*/true});
   let_go();
   finished_->fire();
 }

@@ -20,7 +20,7 @@ class Exchange {
 
   /// Either value may be null. `launched` fires when the operand's own program has been launched.
   Exchange(Place place, ValueRef operand, SignalRef launched, ValueRef result, Site site,
-           int64_t turn);
+           StrandRef owner, int64_t turn);
 
   /// Fires when the operand is no longer needed, and the result has its buffer or its failure.
   const SignalRef& delivered() const { return delivered_; }
@@ -40,6 +40,8 @@ class Exchange {
 
   void deliver(pjrt::Buffer result, pjrt::Event done = {});
   void fail(const Error& error);
+  /// Says that a caller has had an exception for its failure.
+  void note_reported() const { failure_->episode->is_reported = true; }
 
  private:
   void let_go();
@@ -49,7 +51,9 @@ class Exchange {
   SignalRef launched_;
   ValueRef result_;
   Site site_;
+  StrandRef owner_;
   int64_t turn_;
+  FailureRef failure_;
   std::optional<Timeline::Span> span_;
   SignalRef delivered_ = std::make_shared<Signal>();
   SignalRef finished_ = std::make_shared<Signal>();

@@ -10,24 +10,25 @@ namespace {
 constexpr size_t kMaxOpsNamed = 4;
 constexpr size_t kMaxCauseLength = 1200;
 
-std::optional<Error> first_failed_check(const Flight& flight) {
-  auto status = flight.statuses.begin();
-  auto checked = flight.checked.begin();
-  for (size_t i = 0; status != flight.statuses.end(); ++i) {
-    if (flight.program->plan.steps[i]->checks.empty()) continue;
-    const ir::Fragment& step = **checked++;
-    const int64_t number = *status++;
-    const int64_t witness = *status++;
-    if (number == 0) continue;
-    const ir::Check& check = step.checks[number - 1];
-    std::string message = check.message;
-    if (const size_t at = message.find("{}"); at != std::string::npos) {
-      message.replace(at, 2, std::to_string(witness));
-    }
-    return Error(check.kind,
-                 str(message, " (", step.op_name, " ", flight.sites[i].describe(), ")"));
+/// For the nth of the steps that have checks, which is `step`.
+std::optional<Error> failed_check(const Flight& flight, size_t nth, size_t step) {
+  const int64_t number = flight.statuses[2 * nth];
+  if (number == 0) return std::nullopt;
+  const ir::Fragment& fragment = *flight.checked[nth];
+  const ir::Check& check = fragment.checks[number - 1];
+  std::string message = check.message;
+  if (const size_t at = message.find("{}"); at != std::string::npos) {
+    message.replace(at, 2, std::to_string(flight.statuses[2 * nth + 1]));
   }
-  return std::nullopt;
+  return Error(check.kind,
+               str(message, " (", fragment.op_name, " ", flight.sites[step].describe(), ")"));
+}
+
+bool has_failed_check(const Flight& flight) {
+  for (size_t i = 0; i < flight.statuses.size(); i += 2) {
+    if (flight.statuses[i] != 0) return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -79,12 +80,7 @@ void Flights::add(std::unique_ptr<Flight> flight, std::vector<pjrt::Event> event
 void Flights::close(Ticket ticket) {
   const std::lock_guard lock(mutex_);
   closed_ = ticket;
-  if (complete(ticket)) changed_.notify_all();
-}
-
-void Flights::report(const Error& error) {
-  const std::lock_guard lock(mutex_);
-  if (!untold_) untold_ = error;
+  changed_.notify_all();
 }
 
 void Flights::retire_finished() {
@@ -95,6 +91,7 @@ void Flights::retire_finished() {
     flights_.pop_front();
     changed_.notify_all();
   }
+  if (flights_.empty()) is_troubled_ = false;
 }
 
 void Flights::settle(const Flight& flight) {
@@ -105,19 +102,39 @@ void Flights::settle(const Flight& flight) {
     Timeline::add(std::move(*flight.span));
     last_span_ended_ = Timeline::Clock::now();
   }
-  if (!flight.device_error) {
-    if (!untold_) untold_ = first_failed_check(flight);
-    return;
+  if (!flight.outcome) return;
+  flight.outcome->settle(taints_of(flight));
+  is_troubled_ = is_troubled_ || !flight.outcome->is_known_sound() || has_failed_check(flight);
+}
+
+std::vector<Taint> Flights::taints_of(const Flight& flight) {
+  const bool may_inherit = failures_.any_ever();
+  if (!may_inherit && !flight.device_error && !has_failed_check(flight)) return {};
+
+  const Plan& plan = flight.program->plan;
+  std::vector<Taint> inputs(plan.inputs.size());
+  for (const auto& [input, outcome, place] : flight.sources) inputs[input] = outcome->taint(place);
+  if (flight.device_error) {
+    // The plugin repeats a failure for everything that depends on it.
+    const auto lost = std::ranges::find_if(inputs, &Taint::is_lost);
+    const FailureRef failure =
+        lost != inputs.end()
+            ? lost->failure
+            : failures_.add(flight.owner, blame(*flight.device_error, plan, flight.sites));
+    return std::vector<Taint>(plan.outputs.size(), {failure, /*is_lost=*/true});
   }
-  const std::string_view cause = flight.device_error->what();
-  const bool inherited = last_blamed_ && cause.size() > last_cause_.size() &&
-                         cause.find(last_cause_) != std::string_view::npos;
-  if (!inherited) {
-    last_cause_ = cause;
-    last_blamed_ = blame(*flight.device_error, flight.program->plan, flight.sites);
-    if (!untold_) untold_ = last_blamed_;
-  }
-  flight.outcome->failure = last_blamed_;
+
+  const auto check = [&](size_t step) -> FailureRef {
+    const auto has_checks = [](const ir::FragmentRef& each) { return !each->checks.empty(); };
+    if (!has_checks(plan.steps[step])) return nullptr;
+    const auto nth = std::ranges::count_if(std::span(plan.steps).first(step), has_checks);
+    std::optional<Error> error = failed_check(flight, nth, step);
+    return error ? failures_.add(flight.owner, std::move(*error)) : nullptr;
+  };
+  std::vector<Taint> taints = spread_failures(
+      plan, {flight.owner, std::move(inputs), flight.follows, failures_.standing(flight.owner), check});
+  const auto is_sound = [](const Taint& taint) { return taint.failure == nullptr; };
+  return std::ranges::all_of(taints, is_sound) ? std::vector<Taint>() : taints;
 }
 
 void Flights::wait_for_room() {
@@ -148,15 +165,27 @@ void Flights::wait(Ticket ticket) {
   wait_interruptibly(lock, changed_, [&] { return complete(ticket); });
 }
 
-void Flights::raise() {
-  const std::lock_guard lock(mutex_);
-  if (const std::optional<Error> error = std::exchange(untold_, std::nullopt)) throw Error(*error);
+bool Flights::checked(Ticket ticket) const {
+  return std::ranges::none_of(flights_, [&](const std::unique_ptr<Flight>& flight) {
+    return flight->ticket <= ticket && (is_troubled_ || !flight->checked.empty());
+  });
 }
 
-std::optional<Error> Flights::failure_of(const Value& value) {
-  if (!value.outcome) return std::nullopt;
-  const std::lock_guard lock(mutex_);
-  return value.outcome->failure;
+void Flights::wait_for_checks(Ticket ticket) {
+  const auto done = [&] { return closed_ >= ticket && checked(ticket); };
+  linger([&] {
+    const std::lock_guard lock(mutex_);
+    return done();
+  });
+  std::unique_lock lock(mutex_);
+  wait_interruptibly(lock, changed_, done);
+}
+
+void Flights::block_for_checks() {
+  std::unique_lock lock(mutex_);
+  if (flights_.empty()) return;
+  const Ticket ticket = flights_.back()->ticket;
+  changed_.wait(lock, [&] { return checked(ticket); });
 }
 
 }  // namespace torus::engine

@@ -6,8 +6,8 @@
 #include <mutex>
 
 #include "engine/compiler.h"
+#include "engine/taint.h"
 #include "engine/timeline.h"
-#include "engine/value.h"
 
 namespace torus::engine {
 
@@ -19,10 +19,20 @@ using Timestamp = std::chrono::steady_clock::time_point;
 
 /// One execution that the plugin has been given, or a marker.
 struct Flight {
+  struct Source {
+    size_t input = 0;
+    std::shared_ptr<const Outcome> outcome;
+    size_t place = 0;
+  };
+
   Ticket ticket = 0;
   ProgramRef program;
   std::vector<Site> sites;
+  std::vector<bool> follows;
   std::vector<ir::FragmentRef> checked;
+  StrandRef owner;
+  /// The inputs that were not known to be sound when it was launched.
+  std::vector<Source> sources;
   std::shared_ptr<Outcome> outcome;
   std::shared_ptr<Timestamp> reached;
   int64_t bytes = 0;
@@ -38,7 +48,7 @@ struct Flight {
 /// `cause`, told of the ops of `plan` and the lines that called them.
 Error blame(const Error& cause, const Plan& plan, const std::vector<Site>& sites);
 
-/// Follows work from its launch to its end, and keeps what went wrong. Thread-safe.
+/// Follows work from its launch to its end, and works out what each failure spoils. Thread-safe.
 class Flights {
  public:
   static constexpr size_t kMaxFlights = 16;
@@ -49,25 +59,27 @@ class Flights {
   void add(std::unique_ptr<Flight> flight, std::vector<pjrt::Event> events);
   /// Says that nothing more will be added for `ticket`.
   void close(Ticket ticket);
-  /// Keeps `error` for the next caller who waits, unless an earlier one is still untold.
-  void report(const Error& error);
+  Failures& failures() { return failures_; }
 
   void wait_for_room();
   /// Returns whether all that was added ended within `patience`.
-  bool drain(std::chrono::milliseconds patience);
+  bool drain(std::chrono::milliseconds patience = std::chrono::years{1});
 
   bool is_complete(Ticket ticket);
-  /// Interruptible. Leaves errors for `raise`.
+  /// Interruptible, and raises no error.
   void wait(Ticket ticket);
-  /// Throws the earliest error that no caller has been told of.
-  void raise();
-  /// Why `value` has no contents, if that is known by now.
-  std::optional<Error> failure_of(const Value& value);
+  /// Waits only until the work up to `ticket` is launched, and it is known which of its values a
+  /// failed check has spoiled. Interruptible.
+  void wait_for_checks(Ticket ticket);
+  /// The same for an engine's thread, and for all that has been launched.
+  void block_for_checks();
 
  private:
   bool complete(Ticket ticket) const;
+  bool checked(Ticket ticket) const;
   void retire_finished();
   void settle(const Flight& flight);
+  std::vector<Taint> taints_of(const Flight& flight);
 
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -76,12 +88,10 @@ class Flights {
   std::vector<std::unique_ptr<Flight>> retired_;
   int64_t bytes_ = 0;
   Ticket closed_ = 0;
-  std::optional<Error> untold_;
+  /// Whether work in flight may have been launched with inputs that have since proved spoiled.
+  bool is_troubled_ = false;
   Timestamp last_span_ended_;
-
-  // The plugin repeats a failure for everything that depends on it.
-  std::string last_cause_;
-  std::optional<Error> last_blamed_;
+  Failures failures_;
 };
 
 }  // namespace torus::engine

@@ -132,6 +132,14 @@ void Journal::count_recompile(Site site, int64_t turn, const std::string& cause)
   has_warning_ = true;
 }
 
+void Journal::note_refusal(Site site, const std::string& message) {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(streaks_[site.id].was_refused, true)) return;
+  warning_ = {site, str("XLA could not compile the code ", site.describe(),
+                        " as one program, so it runs one op at a time, which is slower: ", message)};
+  has_warning_ = true;
+}
+
 void Journal::note(Event event, Site site, const std::string& detail) {
   const std::lock_guard lock(mutex_);
   add(event, site, detail);

@@ -36,6 +36,8 @@ class Journal {
 
   /// `plan` was not in memory.
   void note_compile(const Plan& plan, const std::vector<Site>& sites, int64_t turn);
+  /// A program that could not be compiled is about to run one op at a time. Warns once a line.
+  void note_refusal(Site site, const std::string& message);
   void note(Event event, Site site, const std::string& detail = {});
 
   std::vector<Entry> entries();
@@ -49,6 +51,7 @@ class Journal {
     int64_t turns = 0;
     int64_t recompiles = 0;
     bool warned = false;
+    bool was_refused = false;
   };
 
   void add(Event event, Site site, const std::string& detail);

@@ -5,12 +5,9 @@
 #include <map>
 #include <mutex>
 #include <thread>
-#include <unordered_map>
 
 #include "engine/dry_run.h"
-#include "engine/flights.h"
-#include "engine/memory.h"
-#include "engine/segment.h"
+#include "engine/runner.h"
 
 namespace torus::engine {
 
@@ -19,7 +16,6 @@ class Launcher {
  public:
   /// How far a caller may run ahead of the launches.
   static constexpr size_t kMaxWaiting = 64;
-  static constexpr size_t kMaxScalars = 4096;
 
   Launcher(const pjrt::Client& client, PJRT_Device* device, Compiler& compiler, Memory& memory,
            Flights& flights, Stats& stats);
@@ -27,11 +23,16 @@ class Launcher {
   Launcher& operator=(const Launcher&) = delete;
   ~Launcher();
 
-  void submit(Segment segment, int64_t turn);
+  /// Returns whether the program has run before.
+  bool submit(Segment segment, int64_t turn);
   void submit_marker(std::shared_ptr<Timestamp> reached, std::vector<SignalRef> awaited = {});
   SignalRef signal_when_launched(Ticket ticket);
   Ticket last_ticket() const { return submitted_; }
   DryRun& dry_run() { return dry_run_; }
+  /// Whether what has been submitted and not launched comes near the limit of memory.
+  bool might_run_out() const {
+    return memory_.in_use() + waiting_bytes_ > memory_.limit() / 2;
+  }
 
   /// Waits, interruptibly, if too much has been submitted and not launched.
   void throttle();
@@ -41,34 +42,15 @@ class Launcher {
   bool stop(std::chrono::milliseconds patience);
 
  private:
-  struct Launch {
-    Ticket ticket = 0;
-    ProgramRef program;
-    Bindings bindings;
-    std::shared_ptr<Timestamp> reached;
-  };
-  struct ScalarHash {
-    size_t operator()(const Scalar& scalar) const;
-  };
-
   void enqueue(Launch launch);
   void work();
-  void run(Launch& launch);
-  void run_step_by_step(const Launch& launch);
-  void run_jointly(Launch& launch, std::optional<Error> problem);
-  /// Waits for the compiler and for room. Throws if the program cannot be run.
-  void make_ready(const Launch& launch);
-  void execute(Launch& launch, int32_t launch_id);
-  PJRT_Buffer* upload(const Scalar& scalar);
 
-  const pjrt::Client& client_;
-  PJRT_Device* device_;
   Compiler& compiler_;
   Memory& memory_;
   Flights& flights_;
   Stats& stats_;
   DryRun dry_run_;
-  std::unordered_map<Scalar, pjrt::Buffer, ScalarHash> scalars_;
+  Runner runner_;
 
   std::mutex mutex_;
   std::condition_variable has_work_;
@@ -77,7 +59,7 @@ class Launcher {
   std::multimap<Ticket, SignalRef> watchers_;
   std::atomic<Ticket> submitted_ = 0;
   std::atomic<Ticket> launched_ = 0;
-  std::atomic<bool> stopping_ = false;
+  std::atomic<int64_t> waiting_bytes_ = 0;
   bool stopped_ = false;
   std::thread thread_;
 };

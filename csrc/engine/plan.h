@@ -21,11 +21,26 @@ struct Plan {
     bool operator==(const Input&) const = default;
   };
 
+  /// As in `Op`, by slots.
+  struct Write {
+    int32_t result = 0;
+    int32_t old = 0;
+    TypeRef old_type;
+    /// Whether it depends on every check before it in this program.
+    bool follows = false;
+    bool operator==(const Write& other) const {
+      return result == other.result && old == other.old && follows == other.follows &&
+             *old_type == *other.old_type;
+    }
+  };
+
   std::vector<ir::FragmentRef> steps;
   /// The slots of each step's parameters, one step after another.
   std::vector<int32_t> operands;
   std::vector<Input> inputs;
   std::vector<int32_t> outputs;
+  /// In the order of their results.
+  std::vector<Write> writes;
   /// As in `Region` and `Joint`.
   std::string options;
 

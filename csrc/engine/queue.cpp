@@ -17,7 +17,7 @@ void Queue::push(Op op) {
   // Within a run, the distance to a producer is only the length of the list.
   if (!in_run) {
     for (const Hold& input : op.inputs) {
-      const bool near = input->producer != 0 && serial_ - input->producer < kMinSegment;
+      const bool near = input->is_queued() && serial_ - input->producer < kMinSegment;
       op.detail_hash = mix(op.detail_hash, near ? serial_ - input->producer : 0);
     }
   }

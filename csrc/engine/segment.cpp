@@ -21,7 +21,8 @@ Segment seal(std::span<Op> ops) {
   static std::atomic<uint64_t> segments = 0;
   const uint64_t id = ++segments;
   Segment segment;
-  auto& [plan, bindings] = segment;
+  Plan& plan = segment.plan;
+  Bindings& bindings = segment.bindings;
   if (!ops.empty() && ops[0].region) plan.options = ops[0].region->options;
   drop_dead_ops(ops);
 
@@ -38,28 +39,34 @@ Segment seal(std::span<Op> ops) {
   std::vector<Result> results;
   results.reserve(ops.size());
 
+  const auto slot_of = [&](Hold& source) {
+    ValueRef value = source.release();
+    if (value->segment == id) return value->slot;
+    value->segment = id;
+    value->slot = ~static_cast<int32_t>(plan.inputs.size());
+    plan.inputs.push_back({.fill = value->fill().has_value()});
+    if (value->arrival) bindings.awaited.push_back(value->arrival);
+    return bindings.inputs.emplace_back(std::move(value))->slot;
+  };
+  const auto input_behind = [&](int32_t slot) { return slot < 0 ? ~slot : results[slot].replaces; };
+
   for (Op& op : ops) {
     if (!op.fragment) continue;
     const size_t first_operand = plan.operands.size();
-    for (Hold& input : op.inputs) {
-      ValueRef value = input.release();
-      const bool known = value->segment == id;
-      if (!known) {
-        value->segment = id;
-        value->slot = ~static_cast<int32_t>(plan.inputs.size());
-        plan.inputs.push_back({.fill = value->fill().has_value()});
-        if (value->arrival) bindings.awaited.push_back(value->arrival);
-      }
-      plan.operands.push_back(value->slot);
-      if (!known) bindings.inputs.push_back(std::move(value));
-    }
+    for (Hold& input : op.inputs) plan.operands.push_back(slot_of(input));
 
     const std::vector<int32_t>& overwrites = op.fragment->overwrites;
+    Op::Write* write = op.writes.begin();
     for (size_t i = 0; i < op.outputs.size(); ++i) {
       int32_t replaces = -1;
-      if (i < overwrites.size() && overwrites[i] >= 0) {
-        const int32_t slot = plan.operands[first_operand + overwrites[i]];
-        replaces = slot < 0 ? ~slot : results[slot].replaces;
+      if (write != op.writes.end() && std::cmp_equal(write->output, i)) {
+        TypeRef type = write->old->type();
+        const int32_t old = slot_of(write++->old);
+        plan.writes.push_back({static_cast<int32_t>(results.size()), old, std::move(type),
+                               op.follows && !bindings.checked.empty()});
+        replaces = input_behind(old);
+      } else if (i < overwrites.size() && overwrites[i] >= 0) {
+        replaces = input_behind(plan.operands[first_operand + overwrites[i]]);
       }
       op.outputs[i]->segment = id;
       op.outputs[i]->slot = static_cast<int32_t>(results.size());
@@ -67,6 +74,7 @@ Segment seal(std::span<Op> ops) {
     }
     bindings.scalars.insert(bindings.scalars.end(), op.scalars.begin(), op.scalars.end());
     bindings.sites.push_back(op.site);
+    bindings.follows.push_back(op.follows);
     if (!op.fragment->checks.empty()) bindings.checked.push_back(op.fragment);
     if (op.joint) bindings.joint = std::move(op.joint);
     plan.steps.push_back(std::move(op.fragment));
@@ -75,9 +83,6 @@ Segment seal(std::span<Op> ops) {
 
   for (auto& [value, replaces] : results) {
     if (!value->wanted()) continue;
-    if (const ValueRef old = value->replaces.lock(); old && old->segment == id && old->slot < 0) {
-      replaces = ~old->slot;
-    }
     if (replaces >= 0) {
       Plan::Input& input = plan.inputs[replaces];
       const Value& old = *bindings.inputs[replaces];

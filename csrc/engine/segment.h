@@ -5,6 +5,7 @@
 
 #include "engine/op.h"
 #include "engine/plan.h"
+#include "engine/strand.h"
 
 namespace torus::engine {
 
@@ -15,12 +16,15 @@ struct Bindings {
   std::vector<ValueRef> outputs;
   /// One for each step.
   std::vector<Site> sites;
+  /// One for each step: see `Op::follows`.
+  std::vector<bool> follows;
   /// The steps that have checks. A cached plan's own may word them for other sizes.
   std::vector<ir::FragmentRef> checked;
   /// The exchanges that make an input, or still read one that is donated.
   std::vector<SignalRef> awaited;
   /// That of the last collective among the steps, if any.
   std::shared_ptr<const Joint> joint;
+  StrandRef owner;
 };
 
 struct Segment {

@@ -5,18 +5,23 @@
 
 namespace torus::engine {
 
+void Scalar::fill(std::span<std::byte> bytes) const {
+  const auto size = static_cast<size_t>(size_of(dtype));
+  for (size_t at = 0; at < bytes.size(); at += size) std::memcpy(&bytes[at], bits.data(), size);
+}
+
 void Value::adopt(pjrt::Buffer buffer, Ledger& ledger) {
   buffer_ = std::move(buffer);
   ledger_ = &ledger;
   ledger += type_->bytes();
 }
 
-void Value::release_buffer() {
-  if (ledger_ == nullptr) return;
+pjrt::Buffer Value::release_buffer() {
+  if (ledger_ == nullptr) return {};
   *std::exchange(ledger_, nullptr) -= type_->bytes();
   if (life) life->end(role);
   if (in_forked_child()) buffer_.abandon();
-  buffer_ = {};
+  return std::move(buffer_);
 }
 
 }  // namespace torus::engine

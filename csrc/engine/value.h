@@ -25,12 +25,9 @@ struct Scalar {
     std::memcpy(scalar.bits.data(), &number, sizeof number);
     return scalar;
   }
+  /// Repeats it all through `bytes`.
+  void fill(std::span<std::byte> bytes) const;
   bool operator==(const Scalar&) const = default;
-};
-
-/// How the launch that made a value ended. Guarded by the launcher's mutex.
-struct Outcome {
-  std::optional<Error> failure;
 };
 
 /// The bytes that one device's buffers take.
@@ -40,7 +37,9 @@ using Ledger = std::atomic<int64_t>;
 enum class Role : uint8_t { kActivation, kParameter, kGradient, kOptimizerState };
 
 struct Life;
+class Outcome;
 struct Shadow;
+struct Track;
 
 /// An array that never changes. It is a constant fill, or is waiting for its op, or has a buffer.
 class Value {
@@ -63,16 +62,19 @@ class Value {
 
   const pjrt::Buffer& buffer() const { return buffer_; }
   void adopt(pjrt::Buffer buffer, Ledger& ledger);
-  void release_buffer();
+  pjrt::Buffer release_buffer();
 
   /// Set by the launcher; null for uploads and fills.
   std::shared_ptr<const Outcome> outcome;
+  size_t place_in_outcome = 0;
 
   /// For the result of an exchange, fires when it has its buffer or its outcome. Else null.
   SignalRef arrival;
 
   /// For an upload, tells its line and its kind from those of others. Else 0.
   uint64_t upload_key = 0;
+  /// Whether it is the zeros that stand for a storage that was never written.
+  bool is_blank = false;
 
   // Notes of a dry run.
   std::atomic<Role> role = Role::kActivation;
@@ -81,12 +83,12 @@ class Value {
   std::shared_ptr<Shadow> shadow;
 
   // Notes of the queue, under its mutex.
+  bool is_queued() const { return track != nullptr && ticket == 0; }
+  Track* track = nullptr;  ///< Where the op that makes it was queued.
   uint64_t producer = 0;  ///< The serial number of the op that makes it, or 0.
   uint64_t ticket = 0;    ///< Of the launch that makes it, or 0.
   uint64_t segment = 0;   ///< The segment that `slot` belongs to.
   int32_t slot = 0;
-  /// What it was copied over, and so may take the buffer of.
-  std::weak_ptr<Value> replaces;
   /// The exchanges that read it. They take no `Hold`, or their timing would decide what is donated.
   std::vector<SignalRef> borrowers;
 

@@ -35,7 +35,8 @@ PJRT_Program program_from(const std::string& text) {
 }
 
 Execution Executable::execute(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments,
-                              size_t output_count, int32_t launch_id) const {
+                              size_t output_count, int32_t launch_id,
+                              std::span<const int64_t> spared) const {
   // A plugin newer than our header may insist on its own, longer struct. Zero means "unset" in
   // every field that has been appended, so we bring room for them.
   struct {
@@ -44,6 +45,8 @@ Execution Executable::execute(PJRT_Device* device, std::span<PJRT_Buffer* const>
   } options;
   options.known.struct_size = sizeof options;
   options.known.launch_id = launch_id;
+  options.known.non_donatable_input_indices = spared.data();
+  options.known.num_non_donatable_input_indices = spared.size();
 
   std::vector<PJRT_Buffer*> outputs(output_count);
   PJRT_Buffer* const* argument_list = arguments.data();

@@ -2,6 +2,7 @@
 
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "aten/backend.h"
@@ -89,10 +90,11 @@ void define_kernel(std::string name, std::string text, const Types& parameters,
 }  // namespace
 
 bool is_parameter(const at::Tensor& tensor) {
-  if (Py_IsInitialized() == 0) return false;
-  const py::gil_scoped_acquire gil;
-  return py::isinstance(py::cast(tensor.is_view() ? at::Tensor(tensor._base()) : tensor),
-                        py::module_::import("torch.nn").attr("Parameter"));
+  const c10::TensorImpl* base = (tensor.is_view() ? tensor._base() : tensor).unsafeGetTensorImpl();
+  // A tensor keeps its Python object alive, and that its class.
+  PyObject* object = base->pyobj_slot()->load_pyobj();
+  return object != nullptr &&
+         PyType_IsSubtype(Py_TYPE(object), reinterpret_cast<PyTypeObject*>(ParameterClass)) != 0;
 }
 
 void bind_compile(py::module_& m) {

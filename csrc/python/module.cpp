@@ -9,6 +9,7 @@
 #include <cstdlib>
 
 #include "aten/backend.h"
+#include "aten/backward.h"
 #include "aten/errors.h"
 #include "aten/fallback_counts.h"
 #include "aten/generator.h"
@@ -39,13 +40,29 @@ void open_through_python() {
   py::module_::import("torch_torus._runtime").attr("open_runtime")();
 }
 
+bool has_failed_unnoticed = false;
+
+/// If there are any, the process will not exit with status 0.
+std::vector<std::string> unreported_errors() {
+  std::vector<std::string> messages;
+  engine::Runtime* runtime = aten::open_runtime_or_null();
+  for (int i = 0; runtime != nullptr && i < runtime->device_count(); ++i) {
+    for (const Error& error : runtime->device(i).unreported_errors()) {
+      messages.emplace_back(error.what());
+    }
+  }
+  has_failed_unnoticed = !messages.empty();
+  return messages;
+}
+
 // A compile cannot be cancelled, and would crash if the plugin's static objects were destroyed
 // under it. Python has finished by now, so nothing is lost by skipping those destructors.
 void stop_at_exit(int status, void* /*unused*/) {
   engine::Runtime* runtime = aten::open_runtime_or_null();
-  if (engine::in_forked_child() || (runtime != nullptr && !runtime->stop())) {
+  if (engine::in_forked_child() || (runtime != nullptr && !runtime->stop()) ||
+      has_failed_unnoticed) {
     std::fflush(nullptr);
-    _exit(status);
+    _exit(status == 0 && has_failed_unnoticed ? 1 : status);
   }
 }
 
@@ -74,6 +91,7 @@ py::dict stats() {
                   "cache_hits"_a = now.memory_cache_hits + now.disk_cache_hits,
                   "disk_cache_hits"_a = now.disk_cache_hits.load(),
                   "launches"_a = now.launches.load(), "host_reads"_a = now.host_reads.load(),
+                  "retries"_a = now.retries.load(),
                   "fallbacks"_a = aten::FallbackCounts::global().snapshot());
 }
 
@@ -115,6 +133,8 @@ void bind_runtime(py::module_& m) {
         if (aten::open_runtime_or_null() != nullptr) device(index).flush();
       },
       WithoutGil());
+  m.def("confirm", aten::confirm_all, WithoutGil());
+  m.def("unreported_errors", unreported_errors, WithoutGil());
   m.def("upload_ahead_on_this_thread", [] { engine::uploads_ahead() = true; });
   m.def("note_new_data", [](int index) { device(index).note_new_data(); }, WithoutGil());
   m.def("answer_to_xla", aten::answer_to_xla);
@@ -175,6 +195,7 @@ PYBIND11_MODULE(_C, m) {
   aten::host() = {.open_runtime = python::open_through_python,
                   .calling_line = python::calling_line,
                   .is_parameter = python::is_parameter};
+  engine::Strand::find_employer = aten::employer_of_backward;
   engine::InterruptWatch::create = python::watch_for_interrupt;
   aten::register_kernels();
 

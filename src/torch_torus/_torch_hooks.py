@@ -1,16 +1,24 @@
 """The places in PyTorch's Python code that need to know of us, once the device is in use."""
 
+import atexit
 import functools
+import sys
 import threading
 from typing import Any
 
 import torch
-from torch import _tensor_str
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch import _tensor_str, serialization
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from torch_torus import _C, _activation
 
 _LAZY = 3
+
+
+def _confirm_before_step(*_: object) -> None:
+    # An optimizer also counts its steps on the host, which no program could take back.
+    if not torch.compiler.is_compiling() and _C.mode() != _LAZY:
+        _C.confirm()
 
 
 def _cut_after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -19,6 +27,23 @@ def _cut_after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         first = [each.device for group in optimizer.param_groups for each in group["params"][:1]]
         for index in {device.index for device in first if device.type == "tpu"}:
             _C.flush(index)
+
+
+def _confirm_before_saving() -> None:
+    # This is `torch.save`'s last step before it truncates the file.
+    check_file = serialization._check_save_filelike
+
+    def check_device_too(file: Any) -> None:
+        check_file(file)  # type: ignore[no-untyped-call]
+        _C.confirm()
+
+    serialization._check_save_filelike = check_device_too  # type: ignore[assignment]
+
+
+def _report_unread_errors() -> None:
+    if not hasattr(sys, "last_value"):  # Otherwise a traceback is ending the process already.
+        for message in _C.unreported_errors():
+            print(f"Torus: an op failed, and nothing read its result: {message}", file=sys.stderr)
 
 
 def _print_from_the_host() -> None:
@@ -50,5 +75,8 @@ def _autocast_to_bfloat16_on_every_thread() -> None:
 
 def install() -> None:
     _autocast_to_bfloat16_on_every_thread()
+    atexit.register(_report_unread_errors)
+    _confirm_before_saving()
+    register_optimizer_step_pre_hook(_confirm_before_step)
     register_optimizer_step_post_hook(_cut_after_step)
     _print_from_the_host()

@@ -51,7 +51,7 @@ engine::Hold DeviceTest::record(ir::FragmentRef fragment, std::vector<engine::Ho
   std::vector<engine::Hold> outputs;
   engine::Op op = op_of(std::move(fragment), std::move(inputs), outputs);
   op.site = site;
-  device().record(std::move(op), engine::Mode::kFused, 0, [] {});
+  device().record(std::move(op), engine::Mode::kFused, 0);
   return outputs[0];
 }
 
