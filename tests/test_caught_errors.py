@@ -251,7 +251,9 @@ def test_synchronize_raises_once_for_what_nobody_read():
 def test_an_earlier_error_is_named_with_the_one_that_is_read():
     x = torch.arange(4).to("tpu")
     bad_row(x)
-    with pytest.raises(RuntimeError, match=r"ZeroDivision(.|\n)*earlier op had failed.*aten::index"):
+    with pytest.raises(
+        RuntimeError, match=r"ZeroDivision(.|\n)*earlier op had failed.*aten::index"
+    ):
         (x // x).cpu()
 
 

@@ -165,6 +165,20 @@ def test_an_error_on_the_device_names_the_op_and_its_line(mode):
     assert torch.ones(2, device="tpu").sum().item() == 2
 
 
+def test_a_program_that_does_not_compile_is_retried_with_a_warning():
+    text = """func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {
+        %y = "stablehlo.nonsense"(%x) : (tensor<2xf32>) -> tensor<2xf32>
+        return %y : tensor<2xf32>
+    }"""
+    good = torch.ones(2, device="tpu").exp()
+    bad = torch.tpu.ops.stablehlo_op(text)(good)
+    with pytest.warns(UserWarning, match="one op at a time"):
+        good.cpu()
+    assert torch.tpu.stats()["retries"] == 1
+    with pytest.raises(RuntimeError, match="nonsense"):
+        bad.cpu()
+
+
 def test_a_late_error_prints_a_short_traceback():
     code = """
         import torch

@@ -62,7 +62,7 @@ void warn_at(engine::Site site, const std::string& message) {
                          /*verbatim=*/true));
 }
 
-void warn_of_recompiles() {
+void warn_of_compiles() {
   if (const auto warning = runtime().stats().journal.take_warning()) {
     warn_at(warning->site, warning->message);
   }

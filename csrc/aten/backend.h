@@ -64,8 +64,8 @@ c10::DeviceIndex resolve_device(c10::DeviceIndex index);
 void flush_all();
 /// See `Device::confirm`. Throws PyTorch's exceptions.
 void confirm_all();
-/// Issues the warning about a loop that keeps compiling, if one is due.
-void warn_of_recompiles();
+/// Issues the warning about a loop that keeps compiling, or a program that did not, if one is due.
+void warn_of_compiles();
 void warn_at(engine::Site site, const std::string& message);
 
 }  // namespace torus::aten

@@ -43,7 +43,8 @@ void drop_lost_gradients() {
     at::Tensor& gradient = leaf->variable.mutable_grad();
     const bool is_ours = gradient.defined() && on_device(gradient) && gradient.has_storage() &&
                          !gradient.key_set().has(c10::DispatchKey::Python);
-    if (is_ours && runtime().device(gradient.device().index()).is_lost(contents_of(gradient).get())) {
+    if (is_ours &&
+        runtime().device(gradient.device().index()).is_lost(contents_of(gradient).get())) {
       gradient.reset();
     }
   }

@@ -48,9 +48,9 @@ engine::Op::Autograd autograd_of(const ops::Recipe& recipe, const Signature& sig
   const bool is_forward = !signature.origin().site.backward;
   engine::Op::Autograd autograd{
       .is_on = is_on,
-      .is_differentiated = is_on && std::ranges::any_of(tensors, [](const at::Tensor* tensor) {
-                             return tensor->requires_grad();
-                           }),
+      .is_differentiated =
+          is_on && std::ranges::any_of(
+                       tensors, [](const at::Tensor* tensor) { return tensor->requires_grad(); }),
       .writes_quietly = in_place && !is_on && is_forward};
   if (in_place || !is_forward || signature.origin().foreach_call != 0) return autograd;
   for (size_t i = 0; i < std::min<size_t>(recipe.inputs.size(), 32); ++i) {
@@ -125,7 +125,7 @@ Operator::RecipeRef Operator::recipe_for(const Signature& signature) {
 }
 
 std::optional<Operator::Results> Operator::follow(const ops::Recipe& recipe, Signature& signature,
-                                   c10::ArrayRef<c10::IValue> arguments) const {
+                                                  c10::ArrayRef<c10::IValue> arguments) const {
   using Origin = ops::Recipe::Origin;
   engine::Device& device = runtime().device(signature.device());
   Numbers numbers{arguments, signature.tensors()};

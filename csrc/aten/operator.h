@@ -32,7 +32,7 @@ class Operator {
   RecipeRef recipe_for(const Signature& signature);
   /// Empty if another thread has written meanwhile to the storage that the call writes to.
   std::optional<Results> follow(const ops::Recipe& recipe, Signature& signature,
-                 c10::ArrayRef<c10::IValue> arguments) const;
+                                c10::ArrayRef<c10::IValue> arguments) const;
 
   Binding binding_;
   std::mutex mutex_;

@@ -155,7 +155,8 @@ engine::Hold upload_elements(c10::DeviceIndex index, const Type& type, const at:
   device.note_new_data();
   const engine::Site site = Origin::current().site;
   const uint64_t key =
-      mix(mix(mix(site.id, static_cast<uint64_t>(type.dtype)), type.dims.size()), learner(index)) | 1;
+      mix(mix(mix(site.id, static_cast<uint64_t>(type.dtype)), type.dims.size()), learner(index)) |
+      1;
   const Shape shape = shape_for_upload(key, type.dims, index);
   engine::Hold value = bounds::varies(shape) && !host().is_parameter(source)
                            ? upload_as(index, type.dtype, shape, data)
@@ -181,6 +182,7 @@ void read_elements(c10::DeviceIndex device, const engine::Hold& value,
   } else {
     runtime().device(device).read(value, destination, site);
   }
+  warn_of_compiles();
   if (runtime().compiler().is_dry_run() && !engine::is_known(*value.ref())) {
     journal.note(engine::Journal::Event::kPlaceholder, site);
   }
@@ -255,8 +257,8 @@ void pad_dimensions(const at::Tensor& tensor, const std::map<int64_t, bounds::Hi
   const bool by_op = value->type()->bytes() > kMaxRoundTripBytes ||
                      (computed && (value->padding() || switches().mode < engine::Mode::kFused ||
                                    runtime().device(device).is_queued(value)));
-  contents_of(tensor).replace(
-      value.ref().get(), by_op ? padded_by_op(device, value, shape) : padded_by_host(device, value, shape));
+  contents_of(tensor).replace(value.ref().get(), by_op ? padded_by_op(device, value, shape)
+                                                       : padded_by_host(device, value, shape));
 }
 
 void mark_dynamic(const at::Tensor& tensor, int64_t dimension, bounds::Hint hint) {

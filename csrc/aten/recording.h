@@ -24,7 +24,7 @@ bool record(engine::Op op, const ops::Recipe& recipe, const Origin& origin, c10:
   const bool recorded =
       runtime().device(device).record(std::move(op), switches().mode, origin.phase, commit);
   if (!recorded) Tape::Recorder::spoil();
-  warn_of_recompiles();
+  warn_of_compiles();
   return recorded;
 }
 

@@ -114,6 +114,7 @@ Signature::Signature(const Binding& binding, c10::ArrayRef<c10::IValue> argument
                  flags(origin_.site.backward, origin_.foreach_call != 0,
                        Capture::current() != nullptr, check_nans_));
   key_.push_back(compiled != nullptr ? compiled->hash() : 0);
+  key_.push_back(engine::Strand::current()->slot());
   for (size_t i = 0; i < binding.positions.size(); ++i) {
     add_argument(arguments[binding.positions[i]], binding.lowering.passing[i],
                  i > 0 || !binding.in_place);
@@ -241,6 +242,7 @@ std::optional<bounds::Request> Signature::padding_request() const {
       .key =
           mix(mix(mix(op, origin_.site.id), flags(origin_.site.backward, in_lockstep_)), device_),
       .poison = switches().poison_padding};
+  request.key = mix(request.key, engine::Strand::current()->slot());
   for (const engine::Hold& value : values_) {
     request.inputs.push_back({value->padding(), value->fill().has_value()});
   }

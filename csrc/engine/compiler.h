@@ -34,6 +34,8 @@ struct Program {
   std::string name;
   /// Yields the compiler's error if there was one.
   std::shared_future<pjrt::Executable> executable;
+  /// Whether it has run to its end once.
+  std::unique_ptr<std::atomic<bool>> has_run = std::make_unique<std::atomic<bool>>();
 };
 
 using ProgramRef = std::shared_ptr<const Program>;

@@ -16,7 +16,8 @@ Device::Device(const pjrt::Client& client, PJRT_Device* device, Compiler& compil
 
 Track& Device::track_of(const StrandRef& strand) {
   while (tracks_.size() <= strand->slot()) {
-    tracks_.emplace_back([this](Track& track, Segment segment) { submit(track, std::move(segment)); });
+    tracks_.emplace_back(
+        [this](Track& track, Segment segment) { submit(track, std::move(segment)); });
   }
   Track& track = tracks_[strand->slot()];
   if (track.strand != strand) {
@@ -150,8 +151,9 @@ bool Device::is_sound(const Hold& value) {
 bool Device::is_lost(const Hold& value) {
   if (!value || !flights_.failures().any_ever()) return false;
   const std::lock_guard lock(mutex_);
-  const bool has_ended = value->arrival ? value->arrival->fired()
-                                        : !value->is_queued() && flights_.is_complete(value->ticket);
+  const bool has_ended = value->arrival
+                             ? value->arrival->fired()
+                             : !value->is_queued() && flights_.is_complete(value->ticket);
   return has_ended && taint_of(*value.ref()).is_lost;
 }
 

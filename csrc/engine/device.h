@@ -26,8 +26,8 @@ class Device {
   Device(const pjrt::Client& client, PJRT_Device* device, Compiler& compiler, Stats& stats);
 
   /// Queues `op` if `commit`, which puts its outputs into their storages, returns true. In debug
-  /// mode it is called only once the op has succeeded. The queue is cut wherever `phase` or the op's
-  /// region changes, and only debug mode cuts it within a region.
+  /// mode it is called only once the op has succeeded. The queue is cut wherever `phase` or the
+  /// op's region changes, and only debug mode cuts it within a region.
   template <class Commit>
   bool record(Op op, Mode mode, int64_t phase, const Commit& commit) {
     const StrandRef& strand = Strand::current();

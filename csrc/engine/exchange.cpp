@@ -58,11 +58,12 @@ pjrt::Execution Exchange::execute(const Program& program,
 void Exchange::deliver(pjrt::Buffer result, pjrt::Event done) {
   if (result_) result_->adopt(std::move(result), place_.memory.ledger());
   let_go();
-  const auto finish = [&flights = place_.flights, site = site_, span = std::move(span_), owner = owner_,
-                       finished = finished_](const std::optional<Error>& error) {
+  const auto finish = [&flights = place_.flights, site = site_, span = std::move(span_),
+                       owner = owner_, finished = finished_](const std::optional<Error>& error) {
     if (error) {
-      flights.failures().add(owner, {ErrorKind::kDistributed,
-                      str("the collective ", site.describe(), " failed: ", error->what())});
+      flights.failures().add(owner,
+                             {ErrorKind::kDistributed,
+                              str("the collective ", site.describe(), " failed: ", error->what())});
     }
     if (span) Timeline::add(*span);
     finished->fire();

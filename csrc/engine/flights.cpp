@@ -132,7 +132,8 @@ std::vector<Taint> Flights::taints_of(const Flight& flight) {
     return error ? failures_.add(flight.owner, std::move(*error)) : nullptr;
   };
   std::vector<Taint> taints = spread_failures(
-      plan, {flight.owner, std::move(inputs), flight.follows, failures_.standing(flight.owner), check});
+      plan,
+      {flight.owner, std::move(inputs), flight.follows, failures_.standing(flight.owner), check});
   const auto is_sound = [](const Taint& taint) { return taint.failure == nullptr; };
   return std::ranges::all_of(taints, is_sound) ? std::vector<Taint>() : taints;
 }

@@ -135,8 +135,9 @@ void Journal::count_recompile(Site site, int64_t turn, const std::string& cause)
 void Journal::note_refusal(Site site, const std::string& message) {
   const std::lock_guard lock(mutex_);
   if (std::exchange(streaks_[site.id].was_refused, true)) return;
-  warning_ = {site, str("XLA could not compile the code ", site.describe(),
-                        " as one program, so it runs one op at a time, which is slower: ", message)};
+  warning_ = {site,
+              str("XLA could not compile the code ", site.describe(),
+                  " as one program, so it runs one op at a time, which is slower: ", message)};
   has_warning_ = true;
 }
 

@@ -30,9 +30,7 @@ class Launcher {
   Ticket last_ticket() const { return submitted_; }
   DryRun& dry_run() { return dry_run_; }
   /// Whether what has been submitted and not launched comes near the limit of memory.
-  bool might_run_out() const {
-    return memory_.in_use() + waiting_bytes_ > memory_.limit() / 2;
-  }
+  bool might_run_out() const { return memory_.in_use() + waiting_bytes_ > memory_.limit() / 2; }
 
   /// Waits, interruptibly, if too much has been submitted and not launched.
   void throttle();

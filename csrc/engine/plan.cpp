@@ -129,7 +129,8 @@ class ModulePrinter {
   void call_guarded(size_t step, const std::vector<Guard>& guards, const int32_t* slots) {
     const ir::Fragment& fragment = *plan_.steps[step];
     const Plan::Write& first = *guards[0].write;
-    const size_t parameter = std::find(slots, slots + fragment.parameters.size(), first.old) - slots;
+    const size_t parameter =
+        std::find(slots, slots + fragment.parameters.size(), first.old) - slots;
     if (guards.size() == 1 && first.result == std::ssize(results_.names) &&
         parameter < fragment.parameters.size()) {
       if (const ir::FragmentRef guarded = ir::guard_partial_write(fragment, parameter)) {
@@ -152,9 +153,11 @@ class ModulePrinter {
 
   /// A boolean that tells whether the checks of these steps passed.
   std::string all_passed(std::set<size_t> steps) {
-    if (const auto found = conditions_.find(steps); found != conditions_.end()) return found->second;
+    if (const auto found = conditions_.find(steps); found != conditions_.end())
+      return found->second;
     std::string& name = conditions_[steps];
-    if (steps.empty()) return name = emit("constant", "", str("value = dense<true> : ", kBoolean), "", kBoolean);
+    if (steps.empty())
+      return name = emit("constant", "", str("value = dense<true> : ", kBoolean), "", kBoolean);
 
     const std::string status = status_of_step_.at(steps.extract(std::prev(steps.end())).value());
     const std::string word = "tensor<i64>";
@@ -163,7 +166,8 @@ class ModulePrinter {
                                    "strides = array<i64: 1>",
                                    str(ir::status_type()), "tensor<1xi64>");
     const std::string number = emit("reshape", first, "", "tensor<1xi64>", word);
-    const std::string passed = emit("not", emit("convert", number, "", word, kBoolean), "", kBoolean, kBoolean);
+    const std::string passed =
+        emit("not", emit("convert", number, "", word, kBoolean), "", kBoolean, kBoolean);
     return name = emit("and", str(all_passed(std::move(steps)), ", ", passed), "",
                        str(kBoolean, ", ", kBoolean), kBoolean);
   }
@@ -173,8 +177,8 @@ class ModulePrinter {
                    const std::string& attributes, const std::string& operand_types,
                    const std::string& type) {
     std::string name = str("%g", emitted_++);
-    body_ += str("  ", name, " = \"stablehlo.", operation, "\"(", operands, ") {", attributes, "} : (",
-                 operand_types, ") -> ", type, "\n");
+    body_ += str("  ", name, " = \"stablehlo.", operation, "\"(", operands, ") {", attributes,
+                 "} : (", operand_types, ") -> ", type, "\n");
     return name;
   }
 
@@ -196,7 +200,8 @@ class ModulePrinter {
     const auto [entry, added] = fills_.try_emplace({index, type.dims}, str("%fill", fills_.size()));
     if (added) {
       body_ += str("  ", entry->second, " = \"stablehlo.broadcast_in_dim\"(", argument,
-                   ") {broadcast_dimensions = array<i64>} : (", Type{type.dtype, {}}, ") -> ", type, "\n");
+                   ") {broadcast_dimensions = array<i64>} : (", Type{type.dtype, {}}, ") -> ", type,
+                   "\n");
     }
     return entry->second;
   }
@@ -246,7 +251,8 @@ bool Plan::operator==(const Plan& other) const {
     return a == b || a->digest == b->digest;
   };
   return operands == other.operands && inputs == other.inputs && outputs == other.outputs &&
-         writes == other.writes && options == other.options && std::ranges::equal(steps, other.steps, same);
+         writes == other.writes && options == other.options &&
+         std::ranges::equal(steps, other.steps, same);
 }
 
 uint64_t Plan::hash() const {

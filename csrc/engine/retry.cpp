@@ -50,7 +50,8 @@ std::deque<Segment> split_into_steps(const Plan& plan, const Bindings& whole) {
     const ir::Fragment& step = *plan.steps[i];
     Segment& part = parts.emplace_back();
     part.plan.steps = {plan.steps[i]};
-    part.bindings = {.sites = {whole.sites[i]}, .follows = {whole.follows[i]}, .owner = whole.owner};
+    part.bindings = {
+        .sites = {whole.sites[i]}, .follows = {whole.follows[i]}, .owner = whole.owner};
     if (!step.checks.empty()) part.bindings.checked = {*checked++};
     for (size_t j = 0; j < step.parameters.size(); ++j) {
       part.plan.operands.push_back(add_input(part, at(*operand++)));

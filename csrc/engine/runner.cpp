@@ -83,15 +83,16 @@ void Runner::run(Launch& launch) {
   flights_.drain();  // Errors come in the program's order.
   if (!failure) failure = inherited_by(launch.bindings);
   if (cause && !failure) {
-    failure = flights_.failures().add(launch.bindings.owner,
-                                      blame(*cause, plan, launch.bindings.sites));
+    failure =
+        flights_.failures().add(launch.bindings.owner, blame(*cause, plan, launch.bindings.sites));
   }
   abandon(plan, launch.bindings, failure);
 }
 
 FailureRef Runner::inherited_by(const Bindings& bindings) {
   for (const ValueRef& input : bindings.inputs) {
-    if (Taint taint = taint_of(*input); taint.stops(bindings.owner)) return std::move(taint.failure);
+    if (Taint taint = taint_of(*input); taint.stops(bindings.owner))
+      return std::move(taint.failure);
   }
   const bool follows = std::ranges::count(bindings.follows, true) > 0;
   return follows ? flights_.failures().standing(bindings.owner) : nullptr;
@@ -196,9 +197,8 @@ void Runner::execute(Launch& launch, int32_t launch_id) {
   const bool is_trial = !*launch.program->has_run && !bindings.joint;
   const std::vector<int64_t> spared = is_trial ? inputs_to_spare(launch) : std::vector<int64_t>();
   const int64_t checked_steps = plan.checked_steps();
-  pjrt::Execution execution =
-      executable.execute(device_, arguments, bindings.outputs.size() + (checked_steps > 0 ? 1 : 0),
-                         launch_id, spared);
+  pjrt::Execution execution = executable.execute(
+      device_, arguments, bindings.outputs.size() + (checked_steps > 0 ? 1 : 0), launch_id, spared);
   ++stats_.launches;
   const auto is_donated = [](const Plan::Input& input) { return input.donated_to >= 0; };
   if (is_trial && (!spared.empty() || std::ranges::none_of(plan.inputs, is_donated))) {

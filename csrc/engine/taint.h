@@ -23,7 +23,8 @@ struct Taint {
 
   /// Whether an op of `strand` that takes the value fails too.
   bool stops(const StrandRef& strand) const {
-    return failure && (is_lost || (failure->episode->owner == strand && !failure->episode->is_closed));
+    return failure &&
+           (is_lost || (failure->episode->owner == strand && !failure->episode->is_closed));
   }
   bool raises_for(const StrandRef& reader) const {
     return stops(reader) || (failure && !failure->episode->is_reported);

@@ -31,7 +31,8 @@ void Track::make_way_for(Op& op, int64_t next_phase) {
   in_step = in_step || op.autograd.is_differentiated || op.site.backward;
   has_quiet_write = has_quiet_write || op.autograd.writes_quietly;
   has_queued_check = has_queued_check || !op.fragment->checks.empty();
-  op.follows = op.site.backward || (writes && (region || in_step) && !op.autograd.is_differentiated);
+  op.follows =
+      op.site.backward || (writes && (region || in_step) && !op.autograd.is_differentiated);
   turn_has_work = true;
   turn_has_heavy_work = turn_has_heavy_work || op.fragment->heavy;
 }

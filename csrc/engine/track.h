@@ -8,7 +8,8 @@ namespace torus::engine {
 /// One strand's side of one device: its queue, and all that decides where that is cut.
 struct Track {
   explicit Track(std::function<void(Track&, Segment)> sink)
-      : queue([this, sink = std::move(sink)](Segment segment) { sink(*this, std::move(segment)); }) {}
+      : queue(
+            [this, sink = std::move(sink)](Segment segment) { sink(*this, std::move(segment)); }) {}
 
   /// Makes the cuts that are due before `op`, and decides what it follows.
   void make_way_for(Op& op, int64_t next_phase);

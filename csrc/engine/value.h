@@ -85,9 +85,9 @@ class Value {
   // Notes of the queue, under its mutex.
   bool is_queued() const { return track != nullptr && ticket == 0; }
   Track* track = nullptr;  ///< Where the op that makes it was queued.
-  uint64_t producer = 0;  ///< The serial number of the op that makes it, or 0.
-  uint64_t ticket = 0;    ///< Of the launch that makes it, or 0.
-  uint64_t segment = 0;   ///< The segment that `slot` belongs to.
+  uint64_t producer = 0;   ///< The serial number of the op that makes it, or 0.
+  uint64_t ticket = 0;     ///< Of the launch that makes it, or 0.
+  uint64_t segment = 0;    ///< The segment that `slot` belongs to.
   int32_t slot = 0;
   /// The exchanges that read it. They take no `Hold`, or their timing would decide what is donated.
   std::vector<SignalRef> borrowers;

@@ -1,5 +1,7 @@
 #include "ir/fragment.h"
 
+#include <algorithm>
+
 #include "ir/function.h"
 
 namespace torus::ir {
@@ -92,6 +94,9 @@ Fragment::Fragment(std::string name, const Graph& graph, std::vector<Check> test
     }
     updates_slice = updates_slice || node.prim == Prim::kDynamicUpdateSlice;
     heavy = heavy || node.prim == Prim::kDot || node.prim == Prim::kConvolution;
+  }
+  if (updates_slice || std::ranges::count(graph.nodes, Prim::kScatter, &Node::prim) > 0) {
+    this->graph = std::make_shared<const Graph>(graph);
   }
   for (const Use result : graph.results) {
     results.push_back(std::make_shared<const Type>(graph.type_of(result)));

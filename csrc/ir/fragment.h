@@ -43,6 +43,8 @@ struct Fragment {
   bool heavy = false;
   /// Whether it writes into a part of a tensor.
   bool updates_slice = false;
+  /// Kept if it may do so, or scatters, for `guard_partial_write`.
+  std::shared_ptr<const Graph> graph;
   /// For each of the first results, the parameter whose storage it replaces, or -1.
   std::vector<int32_t> overwrites;
 

@@ -31,7 +31,8 @@ Value held_back(Value written, Value old, Value allowed) {
     const Value otherwise =
         node.prim == Prim::kScatter
             ? broadcast_to(old.builder().integer(operands[1].dtype(), -1), operands[1].dims())
-            : dynamic_slice(operands[0], {operands.begin() + 2, operands.end()}, operands[1].dims());
+            : dynamic_slice(operands[0], {operands.begin() + 2, operands.end()},
+                            operands[1].dims());
     operands[1] = select(allowed, operands[1], otherwise);
   } else {
     return {};

@@ -40,7 +40,8 @@ class Executable : public Owned<PJRT_LoadedExecutable> {
 
   /// The replicas of a program find each other by `launch_id`.
   Execution execute(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments,
-                    size_t output_count, int32_t launch_id = 0, std::span<const int64_t> spared = {}) const;
+                    size_t output_count, int32_t launch_id = 0,
+                    std::span<const int64_t> spared = {}) const;
   /// Valid only for the same build of the plugin, on the same kind of device.
   std::string serialize() const;
   /// It must not outlive this.

@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 from torch import _tensor_str, serialization
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from torch_torus import _C, _activation
 

@@ -56,6 +56,24 @@ TEST_F(Engine, ACompilerErrorNamesItsOpAndSparesTheRest) {
   EXPECT_NO_THROW(device().synchronize());
 }
 
+TEST_F(Engine, AProgramThatCompilesOnlyOpByOpIsCountedAndWarnedOfOnce) {
+  const auto region = std::make_shared<const engine::Region>(engine::Region{"not options"});
+  const engine::Site site = engine::Site::at({"model.py", 7});
+  for (const bool is_first : {true, false}) {
+    std::vector<Hold> values{upload({2}, {1, 2})};
+    for (int i = 0; i < 2; ++i) {
+      engine::Op op = op_of(increment(), {values.back()}, values);
+      op.region = region;
+      op.site = site;
+      device().record(std::move(op), engine::Mode::kFused, 0);
+    }
+    EXPECT_THAT(read(values.back()), ElementsAre(3, 4));
+    const auto warning = stats().journal.take_warning();
+    EXPECT_EQ(warning && warning->message.find("model.py:7") != std::string::npos, is_first);
+  }
+  EXPECT_EQ(stats().retries, 2);
+}
+
 TEST_F(Engine, ThreadsCanShareADevice) {
   const ir::FragmentRef op = increment();
   std::vector<std::vector<float>> results(4);
