@@ -3,10 +3,13 @@
 import contextlib
 import fcntl
 import json
+import os
 import subprocess
 
 import pytest
 from support import python, run_python, torus
+
+from torch_torus import _cache, _cache_sharing
 
 TRAINING = """
     import json, torch
@@ -60,6 +63,60 @@ def test_damaged_entries_are_compiled_again_and_mended(tmp_path, cold):
     result = train(tmp_path)
     assert (result["compiles"], result["loss"]) == (2, cold["loss"])
     assert train(tmp_path)["compiles"] == 0
+
+
+def test_entries_of_the_first_format_are_compiled_again_wherever_they_come_from(tmp_path, cold):
+    old, unpacked = tmp_path / "old", tmp_path / "unpacked"
+    train(old)
+    for entry in old.iterdir():
+        content = entry.read_bytes()
+        assert content.startswith(b"TORUSX\0\2")
+        entry.write_bytes(b"TORUSX\0\1" + content[8:])
+    _cache_sharing.pack(old, str(tmp_path / "pack"))
+    assert _cache_sharing.unpack(str(tmp_path / "pack"), unpacked) == _cache.usage(old)
+    result = train(unpacked)
+    assert (result["disk_cache_hits"], result["loss"]) == (0, cold["loss"])
+    assert {entry.read_bytes()[7] for entry in unpacked.iterdir()} == {2}
+
+
+@pytest.fixture
+def no_umask():
+    previous = os.umask(0)
+    yield
+    os.umask(previous)
+
+
+def modes(folder):
+    return {path.stat().st_mode & 0o777 for path in (folder, *folder.rglob("*"))}
+
+
+def test_the_default_folder_is_private_and_a_named_one_is_shared(tmp_path, cold, no_umask):
+    home = tmp_path / "home"
+    default = {"TORUS_CACHE_DIR": None, "XDG_CACHE_HOME": home}
+    train(tmp_path / "named")
+    assert modes(tmp_path / "named") == {0o777, 0o666}
+    assert torus("cache", "pull", tmp_path / "named", **default).returncode == 0
+    assert modes(home) == {0o700, 0o600}
+
+    # As an older version left it, but for one entry.
+    (home / "torus").chmod(0o777)
+    for entry in list((home / "torus").iterdir())[1:]:
+        entry.chmod(0o666)
+    assert train(home / "torus")["compiles"] == 0
+    result = train(None, XDG_CACHE_HOME=home)
+    assert (result["disk_cache_hits"], result["loss"]) == (1, cold["loss"])
+    assert modes(home) == {0o700, 0o600}
+
+    entry.chmod(0o666)
+    assert torus("cache", "push", tmp_path / "pushed", **default).returncode == 0
+    assert _cache.usage(tmp_path / "pushed").programs == cold["compiles"] - 1
+
+
+def test_a_default_folder_of_another_user_is_left_alone(tmp_path):
+    (tmp_path / "torus").mkdir()
+    code = "    import os; owner = os.geteuid(); os.geteuid = lambda: owner + 1" + TRAINING
+    warned = run_python(code, TORUS_CACHE_DIR=None, XDG_CACHE_HOME=tmp_path).stderr
+    assert "belongs to another user" in warned and not list((tmp_path / "torus").iterdir())
 
 
 def test_a_full_disk_costs_only_the_compiles(tmp_path, cold):

@@ -28,7 +28,7 @@ Compiler::Compiler(const pjrt::Client& client, CompilerSettings settings, Stats&
       isolates_writes_(client.platform_name() == "cpu"),
       dry_run_(settings.dry_run),
       dump_directory_(std::move(settings.dump_directory)),
-      disk_(std::move(settings.cache_directory), settings.cache_bytes) {
+      disk_(std::move(settings.cache_directory), settings.cache_bytes, settings.cache_is_private) {
   const unsigned count = std::clamp(std::thread::hardware_concurrency(), 1U, kMaxThreads);
   for (unsigned i = 0; i < count; ++i) threads_.emplace_back([this] { work(); });
 }

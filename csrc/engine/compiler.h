@@ -25,6 +25,7 @@ struct CompilerSettings {
   std::filesystem::path dump_directory;
   /// Programs are then neither compiled nor run: see `DryRun`.
   bool dry_run = false;
+  bool cache_is_private = false;
 };
 
 struct Program {

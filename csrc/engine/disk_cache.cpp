@@ -1,13 +1,14 @@
 #include "engine/disk_cache.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <chrono>
-#include <cstring>
-#include <fstream>
+#include <cstdio>
+#include <memory>
 #include <random>
 #include <thread>
 #include <vector>
@@ -21,10 +22,12 @@ namespace {
 namespace fs = std::filesystem;
 
 // The last byte is the format's version. An entry of another version is a miss.
-constexpr std::array<char, 8> kMagic{'T', 'O', 'R', 'U', 'S', 'X', '\0', 1};
+constexpr std::array<char, 8> kMagic{'T', 'O', 'R', 'U', 'S', 'X', '\0', 2};
 constexpr const char* kEntrySuffix = ".torus";
 constexpr const char* kLockSuffix = ".torus-lock";
 constexpr const char* kTemporarySuffix = ".torus-tmp";
+
+constexpr auto kAsUmaskAllows = static_cast<fs::perms>(0666);
 
 /// After this long, the holder of a claim is taken to be stuck.
 constexpr std::chrono::minutes kLongestClaim{20};
@@ -46,26 +49,52 @@ bool try_lock(int descriptor) {
   return fcntl(descriptor, F_OFD_SETLK, &whole_file) == 0;
 }
 
+struct CloseFile {
+  void operator()(std::FILE* file) const { std::fclose(file); }
+};
+using File = std::unique_ptr<std::FILE, CloseFile>;
+
+/// Null on failure. Unlike a stream, it has a descriptor, and permissions from its first moment.
+File open_file(const fs::path& path, int flags, fs::perms permissions = fs::perms::none) {
+  const int descriptor = open(path.c_str(), flags | O_CLOEXEC, static_cast<mode_t>(permissions));
+  if (descriptor < 0) return nullptr;
+  File file(fdopen(descriptor, (flags & O_WRONLY) != 0 ? "wb" : "rb"));
+  if (!file) close(descriptor);
+  return file;
+}
+
+bool is_ours_alone(const struct stat& status) {
+  return status.st_uid == geteuid() && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
+}
+
+bool write_and_rename(const fs::path& path, std::string_view bytes, fs::perms permissions) {
+  std::random_device random;
+  fs::path temporary = path;
+  temporary.replace_extension(str(std::hex, '.', random(), random(), kTemporarySuffix));
+
+  File file = open_file(temporary, O_WRONLY | O_CREAT | O_EXCL, permissions);
+  if (!file) return false;
+  const bool written = std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size() &&
+                       std::fclose(file.release()) == 0;
+  std::error_code error;
+  if (written) fs::rename(temporary, path, error);
+  if (written && !error) return true;
+  fs::remove(temporary, error);
+  return false;
+}
+
 }  // namespace
 
 bool write_atomically(const fs::path& path, std::string_view bytes) {
   std::error_code error;
   fs::create_directories(path.parent_path(), error);
-  std::random_device random;
-  fs::path temporary = path;
-  temporary.replace_extension(str(std::hex, '.', random(), random(), kTemporarySuffix));
-
-  std::ofstream file(temporary, std::ios::binary);
-  file.write(bytes.data(), static_cast<std::streamsize>(bytes.size()));
-  file.close();
-  if (file) fs::rename(temporary, path, error);
-  if (file && !error) return true;
-  fs::remove(temporary, error);
-  return false;
+  return write_and_rename(path, bytes, kAsUmaskAllows);
 }
 
-DiskCache::Claim::Claim(fs::path path)
-    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)) {
+DiskCache::Claim::Claim(fs::path path, fs::perms permissions)
+    : path_(std::move(path)),
+      descriptor_(open(path_.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC,
+                       static_cast<mode_t>(permissions))) {
   if (descriptor_ < 0) return;
   const auto deadline = std::chrono::steady_clock::now() + kLongestClaim;
   // Any other errno means that the file system has no locks, and then we simply compile.
@@ -85,8 +114,19 @@ DiskCache::Claim::~Claim() {
   close(descriptor_);
 }
 
-DiskCache::DiskCache(fs::path directory, int64_t limit_bytes)
-    : directory_(std::move(directory)), limit_bytes_(limit_bytes) {}
+DiskCache::DiskCache(fs::path directory, int64_t limit_bytes, bool is_private)
+    : directory_(std::move(directory)), limit_bytes_(limit_bytes), is_private_(is_private) {}
+
+fs::perms DiskCache::permissions() const {
+  return is_private_ ? fs::perms::owner_read | fs::perms::owner_write : kAsUmaskAllows;
+}
+
+void DiskCache::make_directory() const {
+  fs::path made;
+  for (const fs::path& part : directory_) {
+    mkdir((made /= part).c_str(), is_private_ ? S_IRWXU : ACCESSPERMS);
+  }
+}
 
 fs::path DiskCache::path_for(const std::string& key, const char* suffix) const {
   return directory_ / (Digest::of(key).hex() + suffix);
@@ -95,24 +135,31 @@ fs::path DiskCache::path_for(const std::string& key, const char* suffix) const {
 std::optional<std::string> DiskCache::load(const std::string& key) const {
   if (limit_bytes_ == 0) return std::nullopt;
   const fs::path path = path_for(key, kEntrySuffix);
-  std::error_code error;
-  const uintmax_t size = fs::file_size(path, error);
-  if (error || size < sizeof(Header) + key.size()) return std::nullopt;
+  // The open file is what is judged, since its name could be given to another at any time.
+  const File file = open_file(path, O_RDONLY | O_NONBLOCK | (is_private_ ? O_NOFOLLOW : 0));
+  struct stat status{};
+  if (!file || fstat(fileno(file.get()), &status) != 0 || !S_ISREG(status.st_mode) ||
+      (is_private_ && !is_ours_alone(status))) {
+    return std::nullopt;
+  }
+  const auto size = static_cast<uint64_t>(status.st_size);
+  const auto read = [&](void* into, size_t count) {
+    return std::fread(into, 1, count, file.get()) == count;
+  };
 
-  std::ifstream file(path, std::ios::binary);
   Header header;
-  file.read(reinterpret_cast<char*>(&header), sizeof header);
-  if (!file || header.magic != kMagic || header.key_size != key.size() ||
+  if (size < sizeof header + key.size() || !read(&header, sizeof header) ||
+      header.magic != kMagic || header.key_size != key.size() ||
       header.payload_size != size - sizeof header - key.size()) {
     return std::nullopt;
   }
   std::string stored_key(key.size(), '\0');
   std::string payload(header.payload_size, '\0');
-  file.read(stored_key.data(), static_cast<std::streamsize>(stored_key.size()));
-  file.read(payload.data(), static_cast<std::streamsize>(payload.size()));
-  if (!file || stored_key != key || Digest::of(payload) != header.payload_digest) {
+  if (!read(stored_key.data(), stored_key.size()) || !read(payload.data(), payload.size()) ||
+      stored_key != key || Digest::of(payload) != header.payload_digest) {
     return std::nullopt;
   }
+  std::error_code error;
   fs::last_write_time(path, fs::file_time_type::clock::now(), error);
   return payload;
 }
@@ -125,7 +172,8 @@ void DiskCache::store(const std::string& key, const std::string& payload) {
                       .payload_digest = Digest::of(payload)};
   const std::string bytes =
       std::string(reinterpret_cast<const char*>(&header), sizeof header) + key + payload;
-  if (!write_atomically(path_for(key, kEntrySuffix), bytes)) return;
+  make_directory();
+  if (!write_and_rename(path_for(key, kEntrySuffix), bytes, permissions())) return;
 
   const std::lock_guard lock(mutex_);
   allowance_ -= size;
@@ -135,9 +183,8 @@ void DiskCache::store(const std::string& key, const std::string& payload) {
 
 DiskCache::Claim DiskCache::claim(const std::string& key) const {
   if (limit_bytes_ == 0) return {};
-  std::error_code error;
-  fs::create_directories(directory_, error);
-  return Claim(path_for(key, kLockSuffix));
+  make_directory();
+  return {path_for(key, kLockSuffix), permissions()};
 }
 
 int64_t DiskCache::evict() const {

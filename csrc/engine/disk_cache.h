@@ -16,7 +16,7 @@ class DiskCache {
   class Claim {
    public:
     Claim() = default;
-    explicit Claim(std::filesystem::path path);
+    Claim(std::filesystem::path path, std::filesystem::perms permissions);
     Claim(const Claim&) = delete;
     Claim& operator=(const Claim&) = delete;
     ~Claim();
@@ -26,8 +26,9 @@ class DiskCache {
     int descriptor_ = -1;
   };
 
-  /// A limit of 0 turns the cache off.
-  DiskCache(std::filesystem::path directory, int64_t limit_bytes);
+  /// A limit of 0 turns the cache off. A private cache makes files for their owner alone, and loads
+  /// none that another user could have written.
+  DiskCache(std::filesystem::path directory, int64_t limit_bytes, bool is_private = false);
 
   std::optional<std::string> load(const std::string& key) const;
   void store(const std::string& key, const std::string& payload);
@@ -36,11 +37,14 @@ class DiskCache {
 
  private:
   std::filesystem::path path_for(const std::string& key, const char* suffix) const;
+  std::filesystem::perms permissions() const;
+  void make_directory() const;
   /// Deletes the entries that were used longest ago until the rest fit. Returns the rest's size.
   int64_t evict() const;
 
   std::filesystem::path directory_;
   int64_t limit_bytes_;
+  bool is_private_;
 
   std::mutex mutex_;
   /// How much more we may write before looking at the directory again.

@@ -74,6 +74,11 @@ def cache_directory() -> Path:
     return _path("TORUS_CACHE_DIR") or base / "torus"
 
 
+def cache_is_private() -> bool:
+    """A folder that the user names may be shared."""
+    return _path("TORUS_CACHE_DIR") is None
+
+
 def cache_bytes() -> int:
     text = _get("TORUS_CACHE_SIZE") or "4G"
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(?:I?B)?", text.upper())

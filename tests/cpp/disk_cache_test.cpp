@@ -1,5 +1,8 @@
 #include "engine/disk_cache.h"
 
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <fstream>
 #include <future>
 
@@ -76,6 +79,40 @@ TEST_F(Disk, ASecondClaimWaitsForTheFirst) {
     cache.store("key", "payload");
   }
   EXPECT_EQ(second.get(), "payload");
+}
+
+TEST_F(Disk, APrivateCacheIsItsOwnersAloneUnderAnyUmask) {
+  const mode_t previous = umask(0);
+  engine::DiskCache own(folder.path() / "a/b", 1 << 20, /*is_private=*/true);
+  const auto claim = own.claim("key");
+  own.store("key", "payload");
+  umask(previous);
+  EXPECT_EQ(own.load("key"), "payload");
+  for (const auto& file : fs::recursive_directory_iterator(folder.path())) {
+    EXPECT_EQ(file.status().permissions() & ~fs::perms::owner_all, fs::perms::none) << file.path();
+  }
+}
+
+TEST_F(Disk, APrivateCacheLoadsNothingThatOthersCouldHaveWritten) {
+  const engine::DiskCache own(folder.path(), 1 << 20, /*is_private=*/true);
+  cache.store("key", "payload");
+  const fs::path entry = only_file();
+  const auto is_only_shared = [&] { return !own.load("key") && cache.load("key"); };
+  for (const int mode : {0664, 0646}) {
+    fs::permissions(entry, static_cast<fs::perms>(mode));
+    EXPECT_TRUE(is_only_shared());
+  }
+  fs::permissions(entry, static_cast<fs::perms>(0644));
+  EXPECT_TRUE(own.load("key"));
+
+  fs::rename(entry, folder.path() / "elsewhere");
+  fs::create_symlink("elsewhere", entry);
+  EXPECT_TRUE(is_only_shared());
+
+  fs::rename(folder.path() / "elsewhere", entry);
+  if (geteuid() != 0) return;  // Only root can give a file away.
+  ASSERT_EQ(chown(entry.c_str(), 1, 1), 0);
+  EXPECT_TRUE(is_only_shared());
 }
 
 TEST(DiskCache, OnlyMissesWhereItCannotWrite) {

@@ -1,6 +1,7 @@
 """`torus cache`."""
 
 import argparse
+import os
 import pickle
 from pathlib import Path
 from typing import Any
@@ -34,8 +35,19 @@ def _warm(targets: list[str], widths: list[int], directory: Path) -> None:
         raise RuntimeError(f"Nothing was compiled for {', '.join(tpus)}. {obstacle}")
 
 
+def _keep_private(action: str, directory: Path) -> None:
+    if problem := _cache.secure_default_directory():
+        raise RuntimeError(problem)
+    # A copy of what others could have written would be trusted wherever it arrived.
+    _cache.drop_untrusted(directory)
+    if action in ("warm", "unpack", "pull"):
+        os.umask(0o077)
+
+
 def _run(arguments: argparse.Namespace) -> int:
     directory = _settings.cache_directory()
+    if _settings.cache_is_private() and arguments.action not in (None, "show", "clear"):
+        _keep_private(arguments.action, directory)
     match arguments.action:
         case "clear":
             print(f"Removed {_cache.clear(directory)} from {directory}")
