@@ -7,23 +7,67 @@
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
+#include "aten/backend.h"
+#include "aten/capture.h"
+#include "aten/compiled_call.h"
+#include "aten/errors.h"
 #include "aten/operator.h"
 #include "aten/out_forms.h"
+#include "aten/storage.h"
 
 namespace torus::aten {
 namespace {
 
 using Optional = const std::optional<at::Tensor>&;
 
-at::Tensor cat(const at::ITensorListRef& tensors, int64_t dim) {
+// XLA's compile time grows faster than the number of operands, so a long list is joined in groups.
+constexpr size_t kLongestCat = 128;
+constexpr size_t kCatGroup = 64;
+
+/// An error must count the tensors as the user does, so it cannot come from a group.
+bool can_be_joined(const std::vector<at::Tensor>& tensors, int64_t dim) {
+  Dims wanted;
+  return std::ranges::all_of(tensors, [&](const at::Tensor& tensor) {
+    Dims sizes = tensor.sizes().vec();
+    if (sizes == Dims{0}) return true;
+    if (dim < -tensor.dim() || dim >= tensor.dim()) return false;
+    sizes[dim < 0 ? dim + tensor.dim() : dim] = 0;
+    if (wanted.empty()) wanted = sizes;
+    return sizes == wanted;
+  });
+}
+
+/// Lets equal groups share one program, wherever the queue may be cut.
+void cut_queue_of(const at::Tensor& tensor) {
+  if (switches().mode == engine::Mode::kFused && CompiledCall::current() == nullptr &&
+      Capture::current() == nullptr && on_device(tensor)) {
+    translating_errors([&] { runtime().device(tensor.device().index()).flush(); });
+  }
+}
+
+at::Tensor join(const std::vector<at::Tensor>& tensors, int64_t dim) {
   static Operator& lowered = Operator::named("cat");
+  if (tensors.size() <= kLongestCat || !can_be_joined(tensors, dim)) {
+    return lowered.call({tensors, dim})[0];
+  }
+  cut_queue_of(tensors[0]);
+  std::vector<at::Tensor> groups;
+  for (size_t first = 0; first < tensors.size(); first += kCatGroup) {
+    const size_t count = std::min(kCatGroup, tensors.size() - first);
+    groups.push_back(lowered.call({at::TensorList(tensors).slice(first, count), dim})[0]);
+    cut_queue_of(groups.back());
+  }
+  return join(groups, dim);
+}
+
+at::Tensor cat(const at::ITensorListRef& tensors, int64_t dim) {
   TORCH_CHECK_VALUE(!tensors.empty(), "torch.cat(): expected a non-empty list of Tensors");
   const c10::ScalarType dtype = at::native::result_type(tensors);
-  c10::List<at::Tensor> promoted;
+  std::vector<at::Tensor> promoted;
   for (const at::Tensor& tensor : tensors) {
     promoted.push_back(tensor.scalar_type() == dtype ? tensor : tensor.to(dtype));
   }
-  return lowered.call({promoted, dim})[0];
+  return join(promoted, dim);
 }
 
 /// One more than the largest integer that `random_` draws by default. For int64 it wraps around.
@@ -51,6 +95,15 @@ at::Tensor& random_from(at::Tensor& self, int64_t from, std::optional<int64_t> t
   // With no elements, the CPU's kernel checks the bounds and draws nothing.
   at::empty({0}, self.scalar_type()).random_(from, to);
   lowered.call({self, from, to.value_or(default_end(self.scalar_type())), std::move(generator)});
+  return self;
+}
+
+at::Tensor& uniform(at::Tensor& self, double from, double to,
+                    std::optional<at::Generator> generator) {
+  static Operator& lowered = Operator::named("uniform_");
+  // With no elements, the CPU's kernel checks the bounds only for real numbers.
+  at::empty({0}, c10::toRealValueType(self.scalar_type())).uniform_(from, to);
+  lowered.call({self, from, to, std::move(generator)});
   return self;
 }
 
@@ -111,6 +164,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("eye.out",
          [](int64_t size, at::Tensor& out) -> at::Tensor& { return eye(size, size, out); });
 
+  m.impl("uniform_", TORCH_FN(uniform));
   m.impl("random_.from", TORCH_FN(random_from));
   m.impl("random_.to",
          [](at::Tensor& self, int64_t to, std::optional<at::Generator> generator) -> at::Tensor& {

@@ -19,9 +19,14 @@ struct Site {
     std::string function;
   };
 
-  /// `location` is kept for the life of the process.
-  static Site at(Location location);
-  const Location& location() const;
+  /// So many sites of code that is gone are remembered. Beyond that, the oldest's ids are reused.
+  static constexpr size_t kMaxReleased = 1 << 14;
+
+  /// The same arguments give the same site. `instruction` tells the calls on one line apart.
+  static Site at(Location location, uint32_t instruction = 0);
+  /// Undoes one call of `at`, once the code that it was for is gone.
+  void release() const;
+  Location location() const;
   /// `at train.py:12`, or `in the backward pass of train.py:12`.
   std::string describe() const;
 };

@@ -2,36 +2,46 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <optional>
-#include <unordered_map>
 
+#include "base/error.h"
 #include "python/interpreter.h"
 
 #if PY_VERSION_HEX < 0x030C0000
 #include <internal/pycore_frame.h>
+// NOLINTBEGIN(readability-identifier-naming): these are their names from Python 3.12 on.
+#define PyUnstable_Eval_RequestCodeExtraIndex _PyEval_RequestCodeExtraIndex
+#define PyUnstable_Code_GetExtra _PyCode_GetExtra
+#define PyUnstable_Code_SetExtra _PyCode_SetExtra
+// NOLINTEND(readability-identifier-naming)
 #endif
 
 namespace torus::python {
 namespace {
 
+/// Belongs to a code object, and dies with it. Guarded by the GIL.
 struct Code {
   bool in_library = false;
   std::string file;
-  std::vector<engine::Site> sites;                // By instruction.
-  std::unordered_map<int, engine::Site> origins;  // By line, if the code is generated.
+  std::vector<engine::Site> sites;  // By instruction.
+  Lines origins;                    // If the code is generated.
 };
 
-// Guarded by the GIL.
-struct Known {
-  std::vector<std::string> library_folders;
-  std::unordered_map<PyCodeObject*, Code> code;
-  /// Layers that repeat in a graph share their sites, and so their recipes.
-  std::map<std::pair<std::string, uint32_t>, engine::Site> origins;
-};
-
-Known& known() {
-  static auto& instance = *new Known();
+/// Guarded by the GIL.
+std::vector<std::string>& library_folders() {
+  static auto& instance = *new std::vector<std::string>();
   return instance;
+}
+
+/// After each, an address that a thread has seen may be another function's.
+std::atomic<uint64_t> deaths_of_code = 0;
+
+void forget_code(void* attached) {
+  const std::unique_ptr<Code> code(static_cast<Code*>(attached));
+  if (!code) return;
+  ++deaths_of_code;
+  for (const engine::Site site : code->sites) site.release();
 }
 
 std::string text_of(PyObject* string) {
@@ -42,26 +52,30 @@ std::string text_of(PyObject* string) {
   return name;
 }
 
-/// Takes over a reference to `object`.
-Code& code_of(PyCodeObject* object) {
-  const auto [entry, added] = known().code.try_emplace(object);
-  Code& code = entry->second;
-  if (!added) {
-    Py_DECREF(object);
-    return code;
+Code& code_of(PyObject* object) {
+  static const Py_ssize_t slot = PyUnstable_Eval_RequestCodeExtraIndex(forget_code);
+  void* attached = nullptr;
+  if (PyUnstable_Code_GetExtra(object, slot, &attached) == 0 && attached != nullptr) {
+    return *static_cast<Code*>(attached);
   }
-  // We keep the reference, so that the address is never another function's.
-  code.file = text_of(object->co_filename);
-  code.in_library = std::ranges::any_of(known().library_folders, [&](const std::string& folder) {
-    return code.file.starts_with(folder);
-  });
-  return code;
+  auto code = std::make_unique<Code>();
+  code->file = text_of(reinterpret_cast<PyCodeObject*>(object)->co_filename);
+  code->in_library = std::ranges::any_of(
+      library_folders(), [&](const std::string& folder) { return code->file.starts_with(folder); });
+  require(PyUnstable_Code_SetExtra(object, slot, code.get()) == 0,
+          "Python has no room left for notes on its code objects");
+  return *code.release();
 }
 
 /// What one thread has learned of an address: that of a library's code, or of a user's instruction.
 struct Sighting {
   const void* address = nullptr;
+  uint64_t deaths = 0;
   engine::Site site;
+
+  bool is_of(const void* other) const {
+    return address == other && deaths == deaths_of_code.load(std::memory_order_relaxed);
+  }
 };
 
 Sighting& sighting_of(const void* address) {
@@ -75,42 +89,47 @@ Sighting& sighting_of(const void* address) {
 std::optional<engine::Site> line_seen_before(const PyThreadState& thread) {
   for (const auto* frame = thread.cframe->current_frame; frame != nullptr;
        frame = frame->previous) {
-    if (sighting_of(frame->f_code).address == frame->f_code) continue;
+    if (sighting_of(frame->f_code).is_of(frame->f_code)) continue;
     const Sighting& seen = sighting_of(frame->prev_instr);
-    return seen.address == frame->prev_instr ? std::optional(seen.site) : std::nullopt;
+    return seen.is_of(frame->prev_instr) ? std::optional(seen.site) : std::nullopt;
   }
   return engine::Site();
 }
 
 void note_user_line(const PyFrameObject& frame, engine::Site site) {
-  sighting_of(frame.f_frame->prev_instr) = {frame.f_frame->prev_instr, site};
+  sighting_of(frame.f_frame->prev_instr) = {frame.f_frame->prev_instr, deaths_of_code, site};
 }
 #else
 std::optional<engine::Site> line_seen_before(const PyThreadState& /*thread*/) { return {}; }
 void note_user_line(const PyFrameObject& /*frame*/, engine::Site /*site*/) {}
 #endif
 
+engine::Site site_in(const Code& code, const PyCodeObject& object, int line, size_t instruction) {
+  // Layers that repeat in a graph share their sites, and so their recipes.
+  if (const auto origin = code.origins.find(line); origin != code.origins.end()) {
+    return engine::Site::at({origin->second.first, origin->second.second});
+  }
+  return engine::Site::at({code.file, static_cast<uint32_t>(line), text_of(object.co_qualname)},
+                          static_cast<uint32_t>(instruction));
+}
+
 engine::Site innermost_user_line() {
   PyFrameObject* frame = PyThreadState_GetFrame(PyThreadState_Get());
   while (frame != nullptr) {
     PyCodeObject* object = PyFrame_GetCode(frame);
-    if (Code& code = code_of(object); !code.in_library) {
+    Py_DECREF(object);  // The frame keeps it.
+    if (Code& code = code_of(reinterpret_cast<PyObject*>(object)); !code.in_library) {
       const size_t instruction = std::max(PyFrame_GetLasti(frame), 0) / 2;
       if (instruction >= code.sites.size()) code.sites.resize(instruction + 1);
-      engine::Site site = code.sites[instruction];
-      if (site.id == 0) {
-        const int line = PyFrame_GetLineNumber(frame);
-        const auto origin = code.origins.find(line);
-        site = code.sites[instruction] =
-            origin != code.origins.end() ? origin->second
-                                         : engine::Site::at({code.file, static_cast<uint32_t>(line),
-                                                             text_of(object->co_qualname)});
+      if (code.sites[instruction].id == 0) {
+        code.sites[instruction] = site_in(code, *object, PyFrame_GetLineNumber(frame), instruction);
       }
+      const engine::Site site = code.sites[instruction];
       note_user_line(*frame, site);
       Py_DECREF(frame);
       return site;
     }
-    sighting_of(object) = {object};
+    sighting_of(object) = {object, deaths_of_code};
     PyFrameObject* caller = PyFrame_GetBack(frame);
     Py_DECREF(frame);
     frame = caller;
@@ -121,16 +140,11 @@ engine::Site innermost_user_line() {
 }  // namespace
 
 void set_library_folders(std::vector<std::string> folders) {
-  known().library_folders = std::move(folders);
+  library_folders() = std::move(folders);
 }
 
 void set_lines(PyObject* code, const Lines& lines) {
-  Code& known_code = code_of(reinterpret_cast<PyCodeObject*>(Py_NewRef(code)));
-  for (const auto& [line, origin] : lines) {
-    engine::Site& site = known().origins[origin];
-    if (site.id == 0) site = engine::Site::at({origin.first, origin.second});
-    known_code.origins[line] = site;
-  }
+  for (const auto& [line, origin] : lines) code_of(code).origins[line] = origin;
 }
 
 engine::Site calling_line() {

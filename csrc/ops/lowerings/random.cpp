@@ -125,7 +125,7 @@ Value random_leaky_relu(Call& call, Value x, Value noise, Value lower, Value upp
 }
 
 TORUS_LOWERINGS(ops) {
-  ops.add("uniform_", uniform).complex().rehearsed();
+  ops.add("uniform_", uniform).complex().wrapped();
   ops.add("rrelu_with_noise", random_leaky_relu);
   ops.add("bernoulli_.float", [](Call& call, Value self, Value p) {
     return convert(coin(call, self.dims(), derive(p, DType::kF32, probability)), self.dtype());
