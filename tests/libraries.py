@@ -75,6 +75,21 @@ def lora(device, folder):
     return _losses(_trainer(device, folder, lora=True, learning_rate=3e-3))
 
 
+def loading_adapters(device, folder):
+    import peft
+    import transformers
+
+    def base():
+        return transformers.AutoModel.from_pretrained(ENCODER, num_hidden_layers=1)
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, init_lora_weights=False)
+    peft.get_peft_model(base(), config).save_pretrained(folder)
+    tokens = torch.tensor([[101, 2023, 102]])
+    models = [peft.PeftModel.from_pretrained(base().to(each), folder) for each in (device, "cpu")]
+    return [model(tokens.to(model.device)).pooler_output.detach().cpu() for model in models]
+
+
 def resuming(device, folder):
     """How far a resumed run with dropout is from an unbroken one."""
     whole = _losses(_trainer(device, folder, 0.3, save_strategy="steps", save_steps=2))

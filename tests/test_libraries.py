@@ -15,6 +15,7 @@ ALONE = [
     "sentences",
     "trainer",
     "lora",
+    "loading_adapters",
     "resuming",
     "accelerate",
     "lightning",

@@ -15,6 +15,11 @@ using c10::DispatchKey;
 using c10::OperatorHandle;
 using torch::jit::Stack;
 
+/// These leave an `out` as it is, strides and all, if it has the right number of elements.
+bool fills_any_shape(const std::string& op) {
+  return op == "aten::arange" || op == "aten::linspace" || op == "aten::logspace";
+}
+
 /// Calls the functional form and copies, which shares the value wherever `out` fills its storage.
 class OutKernel final : public c10::OperatorKernel {
  public:
@@ -24,7 +29,8 @@ class OutKernel final : public c10::OperatorKernel {
       : functional_(std::move(functional)),
         lowering_(lowering),
         sources_(std::move(sources)),
-        has_in_place_form_(has_in_place_form) {}
+        has_in_place_form_(has_in_place_form),
+        fills_any_shape_(fills_any_shape(functional_.schema().name())) {}
 
   void operator()(const OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) {
     const size_t count = op.schema().arguments().size();
@@ -39,8 +45,10 @@ class OutKernel final : public c10::OperatorKernel {
         })) {
       for (size_t i = 0; i < outs.size(); ++i) {
         at::Tensor out = outs[i].toTensor();
-        if (results[i].toTensor().defined() && out.defined())
-          write_out(results[i].toTensor(), out, lowering_.out_is_contiguous);
+        at::Tensor result = results[i].toTensor();
+        if (!result.defined() || !out.defined()) continue;
+        if (fills_any_shape_ && result.numel() == out.numel()) result = result.view(out.sizes());
+        write_out(result, out, lowering_.out_is_contiguous);
       }
     } else {
       // The CPU's kernel has the error that users know, or else a rule of its own for this dtype.
@@ -94,6 +102,7 @@ class OutKernel final : public c10::OperatorKernel {
   const ops::Lowering& lowering_;
   std::vector<int> sources_;
   bool has_in_place_form_;
+  bool fills_any_shape_;
 };
 
 /// If `op` is the `out=` form of `functional`, the `sources` of its OutKernel.

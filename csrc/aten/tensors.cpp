@@ -4,6 +4,8 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/native/Resize.h>
+#include <ATen/native/ResizeCommon.h>
+#include <ATen/native/TensorFactories.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/empty.h>
@@ -24,6 +26,11 @@
 namespace torus::aten {
 namespace {
 
+bool fills_new_memory() {
+  return at::globalContext().deterministicAlgorithms() &&
+         at::globalContext().deterministicFillUninitializedMemory();
+}
+
 template <class Make>
 at::Tensor make_empty(std::optional<c10::ScalarType> dtype, std::optional<c10::Layout> layout,
                       std::optional<c10::Device> device, std::optional<bool> pin_memory,
@@ -36,6 +43,7 @@ at::Tensor make_empty(std::optional<c10::ScalarType> dtype, std::optional<c10::L
   at::Tensor tensor = make(c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), type);
   // This is the moment at which the storage's natural shape is known.
   value_of(tensor);
+  if (fills_new_memory()) at::native::fill_empty_deterministic_(tensor);
   return tensor;
 }
 
@@ -68,12 +76,14 @@ void grow_storage_for(const at::Tensor& self, c10::IntArrayRef sizes, c10::IntAr
 const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef sizes,
                          std::optional<c10::MemoryFormat> format) {
   TORCH_CHECK(format != c10::MemoryFormat::Preserve, "Unsupported memory format Preserve");
+  const auto old_bytes = static_cast<int64_t>(self.storage().nbytes());
   grow_storage_for(self, sizes,
                    sizes == self.sizes() && !format ? self.strides().vec()
                                                     : ops::contiguous_strides(sizes.vec()),
                    self.storage_offset());
   if (sizes != self.sizes()) self.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
+  if (fills_new_memory()) at::native::fill_resize_deterministic_(self, old_bytes);
   return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the schema demands it.
 }
 

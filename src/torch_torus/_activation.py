@@ -2,15 +2,12 @@
 
 import logging
 import sys
-import threading
 from pathlib import Path
 
 import torch
 
 problem: str | None = None
 """Why Torus is off, with the remedy."""
-thread = threading.get_ident()
-"""The thread that imported torch."""
 
 
 def activate() -> None:
@@ -70,7 +67,6 @@ def _register() -> None:
     torch.utils.rename_privateuse1_backend("tpu")
     torch._register_device_module("tpu", tpu)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-    torch.set_autocast_dtype("tpu", torch.bfloat16)
     sys.modules["torch.tpu.memory"] = tpu.memory
     sys.modules["torch.tpu.random"] = tpu.random
     sys.modules["torch.tpu.distributed"] = tpu.distributed

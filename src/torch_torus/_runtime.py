@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 
-from torch_torus import _C, _libtpu, _platforms, _settings, _torch_hooks
+from torch_torus import _C, _cache, _integrations, _libtpu, _platforms, _settings, _torch_hooks
 
 _MODES = ("debug", "strict", "fused", "lazy")
 _opening = threading.Lock()
@@ -23,13 +23,23 @@ def apply_environment() -> None:
     _C.set_check_nans(check_nans)
 
 
+def _usable_cache_bytes() -> int:
+    limit = _settings.cache_bytes()
+    if limit > 0 and (problem := _cache.secure_default_directory()):
+        logging.getLogger("torch_torus").warning("Torus: %s", problem)
+        return 0
+    return limit
+
+
 def _load(platform: _platforms.Platform, dry_run: bool) -> None:
+    _C.start_autograd_threads()
     _C.open(
         plugin=os.fsencode(platform.plugin),
         client_options=platform.client_options,
         xla_flags=platform.xla_flags,
         cache_directory=os.fsencode(_settings.cache_directory()),
-        cache_bytes=_settings.cache_bytes(),
+        cache_bytes=_usable_cache_bytes(),
+        cache_is_private=_settings.cache_is_private(),
         plugin_identity=os.fsencode(_platforms.identity(platform)),
         dump_directory=os.fsencode(_settings.dump_directory() or ""),
         xprof_directory=os.fsencode(_settings.xprof_directory()),
@@ -56,6 +66,7 @@ def open_runtime(dry_run: bool = False) -> None:
             raise RuntimeError(_libtpu.explain(error)) from None
         atexit.register(_C.stop_at_exit)
         _torch_hooks.install()
+        _integrations.install_for_device_tensors()
 
     if platform.name == "cpu" and not _settings.platform():
         logging.getLogger("torch_torus").warning(

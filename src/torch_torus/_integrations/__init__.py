@@ -1,4 +1,4 @@
-"""Patches for libraries that have no hook for a new device. Each waits for its library's import."""
+"""Patches for PyTorch and for libraries, where they have no hook for a new device."""
 
 import importlib
 import logging
@@ -7,10 +7,12 @@ from importlib import metadata
 from typing import Any
 
 from torch_torus import _imports
+from torch_torus._integrations import autocast, data_parallel, dlpack, encoder, processes
 
-CHECKED_VERSIONS = {"accelerate": "1.16", "transformers": "5.27"}
+CHECKED_VERSIONS = {"accelerate": "1.16", "peft": "0.22", "transformers": "5.27"}
 _PATCHES = {
     "accelerate.state": "training.join_the_ranks",
+    "peft.utils.other": "training.stay_on_the_cpu",
     "transformers.trainer": "training.keep_random_state",
     "transformers.generation.continuous_batching.utils": "serving.tell_of_memory",
     "transformers.generation.continuous_batching.input_outputs": "serving.prepare_on_the_host",
@@ -48,5 +50,18 @@ def _applier(patch: str) -> Callable[[Any], None]:
 
 
 def install() -> None:
+    """Runs inside `import torch`. A library's patches wait for its import."""
+    autocast.default_to_bfloat16()
+    data_parallel.leave_modules_in_place()
+    processes.keep_autograd_forkable()
+    _imports.after("torchvision", autocast.widen_vision_ops)
     for name, patch in _PATCHES.items():
         _imports.after(name, _applier(patch))
+
+
+def install_for_device_tensors() -> None:
+    """Runs when the device is opened, so that a program on the CPU never meets these."""
+    data_parallel.move_inputs()
+    dlpack.know_the_device()
+    encoder.do_without_nested_tensors()
+    processes.send_by_value()

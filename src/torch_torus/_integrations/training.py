@@ -1,4 +1,4 @@
-"""Accelerate, and transformers' Trainer."""
+"""Accelerate, PEFT, and transformers' Trainer."""
 
 import functools
 import os
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_torus import _integrations, _platforms, _settings
-from torch_torus.tpu import get_device, get_rng_state, set_rng_state
+from torch_torus.tpu import get_device, get_rng_state, is_initialized, set_rng_state
 
 
 def join_the_ranks(module: Any) -> None:
@@ -63,3 +63,15 @@ def keep_random_state(module: Any) -> None:
             set_rng_state(torch.load(file_in(self, checkpoint))["state"])
 
     trainer._save_rng_state, trainer._load_rng_state = save_ours_too, load_ours_too
+
+
+def stay_on_the_cpu(module: Any) -> None:
+    """PEFT loads adapters onto the accelerator, even for a program that has nothing else there."""
+    infer_device = module.infer_device
+
+    @functools.wraps(infer_device)
+    def if_in_use() -> Any:
+        device = infer_device()
+        return "cpu" if device == "tpu" and not is_initialized() else device
+
+    module.infer_device = if_in_use
