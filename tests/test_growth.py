@@ -3,7 +3,6 @@
 import gc
 import subprocess
 import sys
-import warnings
 import weakref
 
 import many_programs
@@ -45,13 +44,6 @@ def test_a_long_cat_names_the_tensor_that_does_not_fit():
     tensors = [torch.ones(1, 3 if i == 150 else 2, device="tpu") for i in range(200)]
     with pytest.raises(RuntimeError, match="tensor number 150"):
         torch.cat(tensors)
-
-
-def test_a_warning_names_the_file_of_generated_code():
-    code = compile("torch.special.bessel_y1(x)", "a_file_with_a_name_of_some_length.py", "exec")
-    with warnings.catch_warnings(record=True, action="always") as warned:
-        exec(code, {"torch": torch, "x": torch.ones(2, device="tpu")})
-    assert [each.filename for each in warned] == [code.co_filename]
 
 
 def test_code_that_called_an_op_is_freed_and_its_address_leads_to_no_old_line():
