@@ -19,6 +19,11 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers
 
 find_package(Threads REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_path(XXHASH_INCLUDE_DIR xxhash.h)
+if(NOT XXHASH_INCLUDE_DIR)
+  message(FATAL_ERROR "Torus needs xxhash.h, of xxHash 0.8 or later. Install it with "
+                      "`apt-get install libxxhash-dev` or `dnf install xxhash-devel`.")
+endif()
 
 # Asks build_support/locate.py for one fact about the installed packages.
 function(locate variable fact)
@@ -50,7 +55,7 @@ compile_by_folder(torus_core csrc/pjrt csrc/ir csrc/bounds csrc/ops csrc/ops/low
 # GCC lets only a main file use anonymous types in a named one.
 set_source_files_properties(csrc/pjrt/profiler.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(torus_core PUBLIC csrc)
-target_include_directories(torus_core SYSTEM PUBLIC ${PJRT_DIR}/include)
+target_include_directories(torus_core SYSTEM PUBLIC ${PJRT_DIR}/include PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(torus_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 if(TORUS_EXTENSION)

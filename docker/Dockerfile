@@ -3,6 +3,7 @@
 #   docker build -f TORUS/docker/Dockerfile --build-context torus=TORUS -t IMAGE .
 
 FROM python:3.12-bookworm AS build
+RUN apt-get update && apt-get install -y --no-install-recommends libxxhash-dev
 RUN python -m venv /opt/venv
 COPY --from=torus . /torus
 RUN /opt/venv/bin/pip install --no-cache-dir "/torus[tpu,train]" "transformers[serving]"

@@ -211,6 +211,19 @@ def test_failures_name_the_cause_and_the_users_line():
     close(good, torch.ones(2, 3).exp())
 
 
+def test_kernels_of_one_text_keep_their_own_gradients():
+    def with_slope(slope):
+        function = jax.custom_vjp(lambda x: x * 2)
+        function.defvjp(lambda x: (x * 2, None), lambda _, grad: (grad * slope,))
+        return custom_jax_kernel(function)
+
+    kernels = {slope: with_slope(slope) for slope in (3, 5)}
+    for slope in 3, 5, 3:
+        x = torch.ones(2, device="tpu", requires_grad=True)
+        kernels[slope](x).sum().backward()
+        assert x.grad.tolist() == [slope, slope]
+
+
 def test_what_the_plugins_stablehlo_lacks_is_refused(monkeypatch):
     monkeypatch.setattr(tracing, "_plugin_version", lambda: "1.0.0")
     exact = functools.partial(jax.lax.exp, accuracy=jax.lax.AccuracyMode.HIGHEST)

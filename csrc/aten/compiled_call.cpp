@@ -7,6 +7,14 @@ namespace {
 
 thread_local const CompiledCall* open_call = nullptr;
 
+Digest digest_of(uint64_t graph, const std::vector<bounds::Hint>& hints) {
+  Dims words{static_cast<int64_t>(graph)};
+  for (const bounds::Hint& hint : hints) {
+    words.insert(words.end(), {hint.size, hint.room, hint.bounded ? 1 : 0});
+  }
+  return Digest::of({reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t)});
+}
+
 }  // namespace
 
 CompiledCall::CompiledCall(uint64_t graph, const engine::RegionRef& region,
@@ -16,9 +24,7 @@ CompiledCall::CompiledCall(uint64_t graph, const engine::RegionRef& region,
       region_(outer_ != nullptr ? outer_->region_ : region),
       hints_(std::move(hints)),
       depends_on_data_(depends_on_data),
-      hash_(mix(0, graph)) {
-  for (const bounds::Hint& hint : hints_) hash_ = mix(mix(hash_, hint.size), hint.room);
-}
+      digest_(digest_of(graph, hints_)) {}
 
 CompiledCall::~CompiledCall() { open_call = outer_; }
 

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "base/hash.h"
 #include "bounds/history.h"
 #include "engine/op.h"
 
@@ -24,7 +25,9 @@ class CompiledCall {
   const engine::RegionRef& region() const { return region_; }
   const std::vector<bounds::Hint>& hints() const { return hints_; }
   bool depends_on_data() const { return depends_on_data_; }
-  uint64_t hash() const { return hash_; }
+  /// Of the graph's number and the hints.
+  const Digest& digest() const { return digest_; }
+  uint64_t hash() const { return digest_.low; }
   /// Launches the graph, unless it was called by a custom op in another. By now its temporaries
   /// must have died.
   void finish() const;
@@ -35,7 +38,7 @@ class CompiledCall {
   engine::RegionRef region_;
   std::vector<bounds::Hint> hints_;
   bool depends_on_data_;
-  uint64_t hash_;
+  Digest digest_;
 };
 
 }  // namespace torus::aten

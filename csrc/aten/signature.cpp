@@ -20,9 +20,25 @@ namespace {
 using ops::Passing;
 
 // Each argument's words begin with one of these, so that no two calls share a key.
-enum Tag : uint8_t { kNone, kTensor, kHostTensor, kData, kList, kInteger, kReal, kText, kOther };
+enum Tag : uint8_t {
+  kNone,
+  kTensor,
+  kHostTensor,
+  kData,
+  kList,
+  kInteger,
+  kReal,
+  kComplex,
+  kText,
+  kOther
+};
 
 constexpr uint64_t tagged(Tag tag, uint64_t detail = 0) { return detail << 8 | tag; }
+
+void add_text(Signature::Key& key, const std::string& text) {
+  key.push_back(tagged(kText, text.size()));
+  key.append(text.begin(), text.end());
+}
 
 template <class... Flags>
 uint64_t flags(Flags... each) {
@@ -55,14 +71,17 @@ bool names_dtype(const c10::Argument& argument) {
 ops::Argument static_argument(const c10::IValue& argument, const c10::Argument& declared) {
   if (names_dtype(declared)) return dtype_of(argument.toScalarType());
   if (argument.isString()) return argument.toStringRef();
+  if (argument.isDoubleList()) return argument.toDoubleVector();
   if (argument.isList()) {
     Dims numbers;
-    for (const c10::IValue& element : argument.toListRef())
+    for (const c10::IValue& element : argument.toListRef()) {
+      ops::supported_if(element.isInt() || element.isBool());
       numbers.push_back(element.toScalar().toLong());
+    }
     return numbers;
   }
   const c10::Scalar number = argument.toScalar();
-  ops::supported_if(!number.isComplex());
+  ops::supported_if(!number.isComplex() && number.type() != c10::ScalarType::UInt64);
   const bool integral = !number.isFloatingPoint();
   return ops::Number{number.toDouble(), integral ? number.toLong() : 0, integral};
 }
@@ -112,8 +131,8 @@ Signature::Signature(const Binding& binding, c10::ArrayRef<c10::IValue> argument
   const CompiledCall* compiled = CompiledCall::current();
   key_.push_back(uint64_t{origin_.site.id} << 8 |
                  flags(origin_.site.backward, origin_.foreach_call != 0,
-                       Capture::current() != nullptr, check_nans_));
-  key_.push_back(compiled != nullptr ? compiled->hash() : 0);
+                       Capture::current() != nullptr, check_nans_, compiled != nullptr));
+  if (compiled != nullptr) key_.append({compiled->digest().low, compiled->digest().high});
   for (size_t i = 0; i < binding.positions.size(); ++i) {
     add_argument(arguments[binding.positions[i]], binding.lowering.passing[i],
                  i > 0 || !binding.in_place);
@@ -187,16 +206,22 @@ void Signature::add_static(const c10::IValue& argument) {
                  static_cast<uint64_t>(argument.toScalar().toLong())});
   } else if (argument.isDouble()) {
     key_.append({tagged(kReal), std::bit_cast<uint64_t>(argument.toDouble())});
+  } else if (argument.isComplexDouble()) {
+    const c10::complex<double> number = argument.toComplexDouble();
+    key_.append({tagged(kComplex), std::bit_cast<uint64_t>(number.real()),
+                 std::bit_cast<uint64_t>(number.imag())});
   } else if (argument.isString()) {
-    const std::string& text = argument.toStringRef();
-    key_.push_back(tagged(kText, text.size()));
-    key_.append(text.begin(), text.end());
+    add_text(key_, argument.toStringRef());
   } else if (argument.isList()) {
     key_.push_back(tagged(kList, argument.toListRef().size()));
     for (const c10::IValue& element : argument.toListRef())
       add_argument(element, Passing::kStatic, false);
+  } else if (argument.isNone()) {
+    key_.push_back(tagged(kNone));
   } else {
-    key_.push_back(tagged(argument.isNone() ? kNone : kOther));
+    // Such as an integer beyond int64. A tensor is here only if the lowering does not know of it.
+    key_.push_back(tagged(kOther));
+    add_text(key_, argument.isTensor() ? "tensor" : c10::str(argument.tagKind(), ' ', argument));
   }
 }
 
@@ -236,7 +261,7 @@ void Signature::describe_to(ops::Call& call) const {
 
 std::optional<bounds::Request> Signature::padding_request() const {
   if (Capture::current() != nullptr) return std::nullopt;
-  const uint64_t op = Digest::of(c10::toString(binding_.overload.operator_name())).low;
+  const uint64_t op = mix(1, c10::toString(binding_.overload.operator_name()));
   bounds::Request request{
       .key =
           mix(mix(mix(op, origin_.site.id), flags(origin_.site.backward, in_lockstep_)), device_),

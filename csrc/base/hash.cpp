@@ -1,28 +1,34 @@
 #include "base/hash.h"
 
+// So that a wheel needs no shared library.
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 #include <algorithm>
-#include <bit>
 #include <cstring>
+#include <iomanip>
+
+#include "base/error.h"
 
 namespace torus {
 
-Digest Digest::of(std::string_view bytes) {
-  Digest digest{mix(1, bytes.size()), mix(2, bytes.size())};
+uint64_t mix(uint64_t state, std::string_view bytes) {
+  state = mix(state, bytes.size());
   for (size_t at = 0; at < bytes.size(); at += sizeof(uint64_t)) {
     uint64_t word = 0;
     std::memcpy(&word, bytes.data() + at, std::min(sizeof word, bytes.size() - at));
-    digest.low = mix(digest.low, word);
-    digest.high = mix(std::rotl(digest.high, 23) + digest.low, ~word);
+    state = mix(state, word);
   }
-  return digest;
+  return state;
+}
+
+Digest Digest::of(std::string_view bytes) {
+  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
+  return {.low = hash.low64, .high = hash.high64};
 }
 
 std::string Digest::hex() const {
-  std::string text;
-  for (const uint64_t word : {high, low}) {
-    for (int shift = 60; shift >= 0; shift -= 4) text += "0123456789abcdef"[(word >> shift) & 15];
-  }
-  return text;
+  return str(std::hex, std::setfill('0'), std::setw(16), high, std::setw(16), low);
 }
 
 }  // namespace torus

@@ -65,11 +65,13 @@ std::string Collective::terms() const {
   return str(name, " of ", operand.elements(), " x ", operand.dtype);
 }
 
-uint64_t Collective::imbalance(int64_t rank) const {
-  uint64_t total = 0;
+Digest Collective::imbalance(int64_t rank) const {
+  Digest total;
   for (size_t other = 0; other < sent.size(); ++other) {
-    total += mix(mix(mix(1, rank), other), sent[other]);
-    total -= mix(mix(mix(1, other), rank), received[other]);
+    const Digest given = Digest::of(str(rank, ' ', other, ' ', sent[other]));
+    const Digest expected = Digest::of(str(other, ' ', rank, ' ', received[other]));
+    total.low += given.low - expected.low;
+    total.high += given.high - expected.high;
   }
   return total;
 }

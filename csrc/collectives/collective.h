@@ -51,8 +51,8 @@ struct Collective {
 
   /// All that the ranks must agree on, in words.
   std::string terms() const;
-  /// Numbers that add up to zero over the ranks, if each expects what the others send it.
-  uint64_t imbalance(int64_t rank) const;
+  /// Each half adds up to zero over the ranks, if each expects what the others send it.
+  Digest imbalance(int64_t rank) const;
 
   /// The StableHLO form. An all-to-all must be even, and a transfer goes from replica 0 to 1.
   ir::FragmentRef lower(const ir::Teams& teams) const;

@@ -105,7 +105,7 @@ void Group::carry_out(Request& request, Meeting& meeting) {
   if (collective.is_transfer() && on_devices) figures = {exchange->device_id()};
   if (figures.empty()) figures = {0};
   const auto [least, most] = std::ranges::minmax(figures);
-  const uint64_t terms = mix(Digest::of(collective.terms()).low, on_devices ? 1 : 0);
+  const std::string terms = collective.terms() + (on_devices ? " on devices" : " on hosts");
   const auto [largest, negated] =
       meeting.agree(terms, problem, collective.imbalance(rank_), {most, -least});
   if (collective.kind == Kind::kReceive) request.source = meeting.peer();
@@ -186,7 +186,7 @@ Dims Group::seats_like(const Group& part, engine::Site site, const engine::Devic
   const std::string call = str("the first collective over a group of ", part.size(),
                                " under spmd_safe ", site.describe());
   hold(Meeting(attendee(call, std::ssize(teams_)), kTeams), [&](Meeting& meeting) {
-    meeting.agree(part.size(), std::nullopt);
+    meeting.agree(str(part.size()), std::nullopt);
     joint_options_ = pjrt::encode_replicas(meeting.gather(device.id()));
     seats = meeting.gather(part.members_[0] * part.size() + part.rank_);
   });
@@ -217,8 +217,8 @@ engine::Op Group::joint_op(const Group& part, const Collective& collective, engi
   const auto launch = [this, alive = shared_from_this(), count = ++joint_ops_, id = device.id(),
                        site](uint64_t program, const std::optional<Error>& problem,
                              const engine::Joint::Execute& execute) {
-    const uint64_t terms = mix(program, count);
-    const std::string call = str("program ", terms % 10000,
+    const std::string terms = str(program, ' ', count);
+    const std::string call = str("program ", Digest::of(terms).low % 10000,
                                  " under spmd_safe, whose last collective is ", site.describe());
     hold(Meeting(attendee(call, ++joint_launches_), kJointLaunches), [&](Meeting& meeting) {
       meeting.agree(terms, problem);

@@ -11,14 +11,18 @@ constexpr int64_t kFanOut = 8;
 /// How long a rank that has failed waits for the others' accounts.
 constexpr std::chrono::seconds kGrace{2};
 
-// Every message begins with the first two. All words but the imbalance combine by their maximum.
+// Every message begins with the first three. All words but the imbalance combine by their maximum,
+// so the ranks' terms are equal if the largest is the inverse of the largest inverse.
 enum Word : uint8_t {
   kBroken,
-  kImbalance,
+  kImbalanceLow,
+  kImbalanceHigh,
   kFirstOwn,
   kProblem = kFirstOwn,
-  kTerms,
-  kInvertedTerms,
+  kTermsLow,
+  kTermsHigh,
+  kInvertedLow,
+  kInvertedHigh,
   kSerial,
   kFigures,
 };
@@ -77,9 +81,11 @@ void Meeting::combine(Dims& words) {
   for (int64_t& child : children_) {
     attempt([&] {
       child = self_.wire.receive(bytes(theirs), child, up_tag_, self_.timeout);
-      const uint64_t imbalance = static_cast<uint64_t>(words[kImbalance]) + theirs[kImbalance];
-      for (size_t i = 0; i < words.size(); ++i) words[i] = std::max(words[i], theirs[i]);
-      words[kImbalance] = static_cast<int64_t>(imbalance);
+      for (size_t i = 0; i < words.size(); ++i) {
+        words[i] = i == kImbalanceLow || i == kImbalanceHigh
+                       ? static_cast<int64_t>(static_cast<uint64_t>(words[i]) + theirs[i])
+                       : std::max(words[i], theirs[i]);
+      }
     });
   }
   if (parent_) {
@@ -95,18 +101,21 @@ void Meeting::combine(Dims& words) {
   if (words[kBroken] != 0) over_wire([&] { fail(cause); });
 }
 
-std::array<int64_t, 2> Meeting::agree(uint64_t terms, const std::optional<Error>& problem,
-                                      uint64_t imbalance, std::array<int64_t, 2> figures) {
+std::array<int64_t, 2> Meeting::agree(std::string_view terms, const std::optional<Error>& problem,
+                                      Digest imbalance, std::array<int64_t, 2> figures) {
   const auto word = [](uint64_t bits) { return static_cast<int64_t>(bits); };
-  Dims words{0,          word(imbalance), problem ? 1 : 0, word(terms), word(~terms), self_.serial,
-             figures[0], figures[1]};
+  const auto [low, high] = Digest::of(terms);
+  Dims words{0,          word(imbalance.low), word(imbalance.high), problem ? 1 : 0, word(low),
+             word(high), word(~low),          word(~high),          self_.serial,    figures[0],
+             figures[1]};
   combine(words);
   self_.serial = words[kSerial];
   if (words[kProblem] != 0) {
     if (problem) self_.call += str(", but: ", problem->what());
     adjourn("A collective was called off, because a rank could not do its part", "");
   }
-  if (words[kTerms] != ~words[kInvertedTerms] || words[kImbalance] != 0) {
+  if (words[kTermsLow] != ~words[kInvertedLow] || words[kTermsHigh] != ~words[kInvertedHigh] ||
+      words[kImbalanceLow] != 0 || words[kImbalanceHigh] != 0) {
     adjourn("The ranks' collectives do not match", "");
   }
   return {words[kFigures], words[kFigures + 1]};

@@ -30,8 +30,8 @@ class Meeting {
 
   /// Throws on every rank, unless all give the same `terms` and no `problem`, and their imbalances
   /// cancel. Returns the largest of each of their two `figures`.
-  std::array<int64_t, 2> agree(uint64_t terms, const std::optional<Error>& problem,
-                               uint64_t imbalance = 0, std::array<int64_t, 2> figures = {});
+  std::array<int64_t, 2> agree(std::string_view terms, const std::optional<Error>& problem,
+                               Digest imbalance = {}, std::array<int64_t, 2> figures = {});
   /// Each rank gives a number that is not negative. They must have agreed first.
   Dims gather(int64_t number);
   /// Runs `step`, which uses the wire. If that fails, the error names the ranks that are missing.

@@ -75,11 +75,11 @@ pjrt::Execution pack(Exchange& exchange, const Collective& uneven, int64_t room,
 
 }  // namespace
 
-void launch_in_order(Meeting& meeting, int64_t device, uint64_t terms,
+void launch_in_order(Meeting& meeting, int64_t device, std::string_view terms,
                      const std::optional<Error>& problem,
                      const std::function<void(int32_t)>& execute) {
   Order::Place place(Order::of(device), device);
-  place.wait_for_turn(meeting.agree(terms, problem, 0, {place.time(), 0})[0]);
+  place.wait_for_turn(meeting.agree(terms, problem, {}, {place.time(), 0})[0]);
   execute(place.launch_id());
 }
 
@@ -107,10 +107,10 @@ void run_on_devices(const Collective& collective, Chunks chunks, const Dims& dev
   }
 
   // Those launches may have waited for the device, which no rank may do while it holds a place.
-  if (uneven || collective.is_transfer()) meeting.agree(0, problem);
+  if (uneven || collective.is_transfer()) meeting.agree("", problem);
 
   pjrt::Execution execution;
-  launch_in_order(meeting, exchange.device_id(), 0, problem, [&](int32_t launch_id) {
+  launch_in_order(meeting, exchange.device_id(), "", problem, [&](int32_t launch_id) {
     execution =
         exchange.execute(*program, {(made ? made : exchange.operand()->buffer()).get()}, launch_id);
   });

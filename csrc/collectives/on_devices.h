@@ -19,7 +19,7 @@ void run_on_devices(const Collective& collective, Chunks chunks, const Dims& dev
 
 /// Calls `execute` on all ranks in one order with their other collectives, unless one of them has
 /// a `problem`.
-void launch_in_order(Meeting& meeting, int64_t device, uint64_t terms,
+void launch_in_order(Meeting& meeting, int64_t device, std::string_view terms,
                      const std::optional<Error>& problem,
                      const std::function<void(int32_t launch_id)>& execute);
 

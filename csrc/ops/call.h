@@ -29,7 +29,8 @@ struct Number {
 };
 
 /// None, a tensor or run-time scalar, a list of tensors, or a static argument.
-using Argument = std::variant<std::monostate, Value, Values, Number, Dims, std::string, DType>;
+using Argument = std::variant<std::monostate, Value, Values, Number, Dims, std::vector<double>,
+                              std::string, DType>;
 
 // The values of `ir::Source::index`, besides the position of an argument.
 constexpr int32_t kRandomSeed = -1;

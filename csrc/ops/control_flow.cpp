@@ -13,7 +13,12 @@ using namespace ir;
 namespace {
 
 struct Subprograms {
+  /// Beyond this many, those that are not in use are forgotten. No number is given twice.
+  static constexpr size_t kRemembered = 4096;
+
   std::mutex mutex;
+  int64_t count = 0;
+  std::map<Digest, int64_t> numbers;
   std::map<int64_t, std::weak_ptr<const Subprogram>> by_number;
 };
 
@@ -148,11 +153,18 @@ Values scan_rows(Call& call, const Values& tensors, int64_t carried, int64_t sca
 
 SubprogramHandle::SubprogramHandle(Subprogram subprogram) {
   std::string identity = Fragment("", subprogram.graph).text;
-  for (const Check& check : subprogram.checks) identity += check.message;
-  number_ = static_cast<int64_t>(Digest::of(identity).low >> 2);
+  for (const Check& check : subprogram.checks) {
+    identity += str(static_cast<int>(check.kind), ' ', check.message.size(), ' ', check.message);
+  }
 
-  const std::lock_guard lock(subprograms().mutex);
-  std::weak_ptr<const Subprogram>& entry = subprograms().by_number[number_];
+  Subprograms& all = subprograms();
+  const std::lock_guard lock(all.mutex);
+  if (all.numbers.size() >= Subprograms::kRemembered) {
+    std::erase_if(all.numbers,
+                  [&](const auto& entry) { return !all.by_number.contains(entry.second); });
+  }
+  number_ = all.numbers.try_emplace(Digest::of(identity), ++all.count).first->second;
+  std::weak_ptr<const Subprogram>& entry = all.by_number[number_];
   subprogram_ = entry.lock();
   if (!subprogram_) entry = subprogram_ = std::make_shared<const Subprogram>(std::move(subprogram));
 }

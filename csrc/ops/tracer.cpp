@@ -26,6 +26,8 @@ std::string describe_static(const std::vector<Argument>& arguments) {
       items.push_back(number->integral ? std::to_string(number->integer) : str(number->real));
     } else if (const auto* list = std::get_if<Dims>(&argument)) {
       items.push_back(str(*list));
+    } else if (const auto* reals = std::get_if<std::vector<double>>(&argument)) {
+      for (const double real : *reals) items.push_back(str(real));
     } else if (const auto* text = std::get_if<std::string>(&argument)) {
       items.push_back(*text);
     } else if (const auto* dtype = std::get_if<DType>(&argument)) {

@@ -86,8 +86,8 @@ std::vector<std::string> meet(int64_t size, int64_t dead,
 // A hundred ranks make a tree of four levels.
 TEST(Meeting, EveryRankLearnsTheFiguresOfAll) {
   const auto errors = meet(100, -1, [](Meeting& meeting, int64_t rank) {
-    const uint64_t imbalance = rank == 0 ? -uint64_t{99} : 1;
-    EXPECT_EQ(meeting.agree(5, std::nullopt, imbalance, {rank, -1 - rank}),
+    const uint64_t half = rank == 0 ? -uint64_t{99} : 1;
+    EXPECT_EQ(meeting.agree("5", std::nullopt, {half, -half}, {rank, -1 - rank}),
               (std::array<int64_t, 2>{99, -1}));
     EXPECT_EQ(meeting.gather(rank), ir::axes_between(0, 100));
   });
@@ -96,14 +96,14 @@ TEST(Meeting, EveryRankLearnsTheFiguresOfAll) {
 
 TEST(Meeting, OneLeafThatDiffersIsNamedToAll) {
   const auto errors = meet(100, -1, [](Meeting& meeting, int64_t rank) {
-    meeting.agree(rank == 77 ? 4 : 5, std::nullopt);
+    meeting.agree(rank == 77 ? "4" : "5", std::nullopt);
   });
   EXPECT_THAT(errors, Each(HasSubstr("match:\n  ranks 0-76, 78-99: usual\n  rank 77: odd")));
 }
 
 TEST(Meeting, ADeadRankWithinTheTreeIsNamedAboveAndBelowIt) {
   const auto errors =
-      meet(76, 1, [](Meeting& meeting, int64_t /*rank*/) { meeting.agree(5, std::nullopt); });
+      meet(76, 1, [](Meeting& meeting, int64_t /*rank*/) { meeting.agree("5", std::nullopt); });
   EXPECT_THAT(errors, Each(HasSubstr("ranks 0, 2-75: usual\n  rank 1: did not take part")));
 }
 
@@ -121,9 +121,9 @@ TEST(Order, CollectivesThatRaceAreLaunchedInOneOrderEverywhere) {
         std::minstd_rand random(rank * kLanes + lane + 1);
         for (int serial = 0; serial < 20; ++serial) {
           Meeting meeting({wire, members, rank, {}, "", serial}, lane);
-          meeting.agree(0, std::nullopt);
+          meeting.agree("", std::nullopt);
           std::this_thread::sleep_for(std::chrono::microseconds(random() % 200));
-          launch_in_order(meeting, rank, 0, std::nullopt,
+          launch_in_order(meeting, rank, "", std::nullopt,
                           [&](int32_t id) { launches[rank].emplace_back(lane, id); });
         }
       });

@@ -1,5 +1,6 @@
 """StableHLO functions that the engine knows, and the op that calls them."""
 
+import contextvars
 import hashlib
 import re
 from collections.abc import Callable, Sequence
@@ -46,7 +47,7 @@ class Program:
             raise ValueError("A kernel needs at least one tensor, and at least one result.")
         self.parameters, self.results, self.transpose = parameters, results, transpose
         identity = repr((functions, donated, transpose is None)).encode()
-        self.name = f"kernel_{hashlib.sha256(identity).hexdigest()[:24]}"
+        self.name = f"kernel_{hashlib.sha256(identity).hexdigest()[:32]}"
         _C.define_kernel(
             self.name, self._renamed(functions, names), parameters, results, self._donors(donated)
         )
@@ -84,7 +85,11 @@ class Program:
                 raise ValueError(
                     f'A kernel takes tensors on "tpu", but number {position} is on {tensor.device}.'
                 )
-        results: list[torch.Tensor] = torch.ops.torus.kernel(list(tensors), self.name)
+        token = _being_called.set(self)
+        try:
+            results: list[torch.Tensor] = torch.ops.torus.kernel(list(tensors), self.name)
+        finally:
+            _being_called.reset(token)
         return results
 
     def gradients(
@@ -106,6 +111,8 @@ class Program:
 
 
 _programs: dict[str, Program] = {}
+_being_called = contextvars.ContextVar[Program]("_being_called")
+"""Kernels of one text have one name, and may still differ in their gradients."""
 
 
 @torch.library.register_fake("torus::kernel")  # type: ignore[untyped-decorator]
@@ -115,7 +122,8 @@ def _results_like(tensors: list[torch.Tensor], name: str) -> list[torch.Tensor]:
 
 def _save(ctx: Any, inputs: tuple[list[torch.Tensor], str], output: object) -> None:
     tensors, name = inputs
-    ctx.program, ctx.wanted = _programs[name], [tensor.requires_grad for tensor in tensors]
+    ctx.program = _being_called.get(_programs[name])
+    ctx.wanted = [tensor.requires_grad for tensor in tensors]
     ctx.save_for_backward(*tensors)
 
 

@@ -49,7 +49,10 @@ def install_command() -> str:
     pinned = f" @ {source}" if source else f"=={metadata.version(name)}"
     torus = "./torus[tpu,train]" if _checkout() else f"{name}[tpu,train]{pinned}"
     return (
-        "python3 -m pip install -q --user uv && python3 -m uv venv -q --allow-existing -p 3.12 venv"
+        "([ -f /usr/include/xxhash.h ]"
+        " || (sudo apt-get update -qq && sudo apt-get install -y -qq libxxhash-dev))"
+        " && python3 -m pip install -q --user uv"
+        " && python3 -m uv venv -q --allow-existing -p 3.12 venv"
         f" && python3 -m uv pip install -q -p venv --reinstall-package {name} {shlex.quote(torus)}"
         " $([ -f code/requirements.txt ] && echo -r code/requirements.txt)"
     )
