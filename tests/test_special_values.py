@@ -184,6 +184,75 @@ def test_narrow_floats_accumulate_in_float32():
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32])
 def test_a_bound_that_no_integer_reaches_clamps_nothing(dtype):
     x = torch.tensor([0, 5, 100], dtype=dtype, device="tpu")
-    assert x.clamp(-(2**40), 2**40).tolist() == [0, 5, 100]
+    assert x.clamp(-(2**40), 2**40).tolist() == x.clamp(-1, 2**63 - 1).tolist() == [0, 5, 100]
     with pytest.raises(RuntimeError, match="outside the representable range"):
         x.clamp(min=2**40)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_logarithms_are_exact_at_whole_powers(dtype):
+    twos, tens = (126, 37) if dtype == torch.float32 else (1022, 307)
+    for op, base, most in [(torch.log2, 2, twos), (torch.log10, 10, tens)]:
+        exponents = list(range(-most, most + 2))
+        powers = [float(f"1e{k}") if base == 10 else 2.0**k for k in exponents]
+        assert op(torch.tensor(powers, dtype=dtype, device="tpu")).tolist() == exponents
+
+
+@pytest.mark.parametrize("op", [torch.log2, torch.log10])
+def test_logarithms_count_the_digits_of_integers(op):
+    near = [base**k + step for base in (2, 10) for k in range(1, 25) for step in (-1, 0, 1)]
+    x = torch.tensor([number for number in near if number < 2**24])
+    assert_matches_cpu(lambda d: [op(x.to(d)).floor(), op(x.to(d)).ceil()], rtol=0, atol=0)
+    x = torch.randn(10000).mul(20).exp()
+    assert_matches_cpu(lambda d: op(x.to(d)), rtol=3e-7, atol=0)
+
+
+def test_whole_powers_are_exact():
+    k = torch.arange(-126.0, 128)
+    assert_matches_cpu(
+        lambda d: [k.to(d).exp2(), 2 ** k.to(d), 10 ** k[126:137].to(d)], rtol=0, atol=0
+    )
+
+
+AVERAGES = {
+    "mean": lambda x: x.mean(),
+    "nanmean": lambda x: x.nanmean(),
+    "var": lambda x: torch.cat([x, -x]).var(correction=0),
+    "avg_pool": lambda x: F.avg_pool1d(x[None], len(x)),
+    "adaptive_avg_pool": lambda x: F.adaptive_avg_pool2d(x[None, None].expand(1, 2, -1), (2, 1)),
+    "mse_loss": lambda x: F.mse_loss(x, x * 0),
+    "l1_loss": lambda x: F.l1_loss(x, x * 0),
+    "nll_loss": lambda x: F.nll_loss(-x[:, None], (x * 0).long()),
+    "embedding_bag": lambda x: F.embedding_bag((x * 0).long()[None], x[:, None], mode="mean"),
+    "scatter_reduce": lambda x: x[:1].scatter_reduce(0, (x[1:] * 0).long(), x, "mean"),
+    "layer_norm": lambda x: F.layer_norm(x, x.shape) + 1,
+}
+
+
+@pytest.mark.parametrize("op", AVERAGES.values(), ids=AVERAGES)
+def test_the_average_of_ones_is_one(op, mode):
+    for count in 41, 47:  # The reciprocal of each, times itself, is not one.
+        for ones in torch.ones(count, device="tpu"), torch.ones(count).to("tpu"):
+            assert op(ones).eq(1).all()
+
+
+MASKINGS = {
+    "mul": lambda x, mask: x * mask,
+    "mul by the mask first": lambda x, mask: mask * x,
+    "mul_": lambda x, mask: x.clone().mul_(mask),
+    "converted": lambda x, mask: x * mask.to(x.dtype),
+    "compared": lambda x, mask: x * (mask.int() > 0),
+    "broadcast": lambda x, mask: x[:, None] * mask,
+    "addcmul": lambda x, mask: torch.ones_like(x).addcmul(x, mask.to(x.dtype)),
+    "sum": lambda x, mask: (x * mask).sum(),
+    "dropout's gradient": lambda x, mask: torch.ops.aten.native_dropout_backward(x, mask, 2.0),
+    "zeros": lambda x, mask: x * torch.zeros_like(mask),
+    "False": lambda x, mask: x * False,
+}
+
+
+@pytest.mark.parametrize("op", MASKINGS.values(), ids=MASKINGS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_false_mask_does_not_hide_nan_or_infinity(op, dtype, mode):
+    x, mask = torch.tensor([NAN, INF, -INF, 2], dtype=dtype), torch.arange(4) == 3
+    assert_matches_cpu(lambda device: op(x.to(device), mask.to(device)))

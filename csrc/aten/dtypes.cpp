@@ -38,8 +38,7 @@ std::optional<DType> find_dtype(c10::ScalarType type) {
 }
 
 template <class T>
-T cast(const c10::Scalar& number, bool checked) {
-  if (checked) return number.to<T>();
+T cast(const c10::Scalar& number) {
   if (number.isFloatingPoint()) return c10::convert<T>(number.toDouble());
   if (number.isComplex()) return c10::convert<T>(number.toComplexDouble());
   if (number.type() == c10::ScalarType::UInt64) return c10::convert<T>(number.toUInt64());
@@ -66,12 +65,27 @@ c10::ScalarType scalar_type_of(DType dtype) {
   return c10::ScalarType::Undefined;
 }
 
-engine::Scalar to_device_scalar(const c10::Scalar& number, DType dtype, bool checked) {
+bool fits(const c10::Scalar& number, c10::ScalarType dtype) {
+  const c10::complex<double> parts = number.toComplexDouble();
+  if (number.isComplex() && !c10::isComplexType(dtype)) return false;
+  if (parts.real() < 0 && !c10::isSignedType(dtype)) return false;
+  switch (dtype) {
+#define TORUS_CASE(ours, theirs) \
+  case c10::ScalarType::theirs:  \
+    return !c10::overflows<c10::impl::ScalarTypeToCPPTypeT<c10::ScalarType::theirs>>(parts);
+    TORUS_DTYPES(TORUS_CASE)
+#undef TORUS_CASE
+    default:
+      return false;
+  }
+}
+
+engine::Scalar to_device_scalar(const c10::Scalar& number, DType dtype) {
   switch (dtype) {
 #define TORUS_CASE(ours, theirs) \
   case DType::ours:              \
     return engine::Scalar::of(   \
-        dtype, cast<c10::impl::ScalarTypeToCPPTypeT<c10::ScalarType::theirs>>(number, checked));
+        dtype, cast<c10::impl::ScalarTypeToCPPTypeT<c10::ScalarType::theirs>>(number));
     TORUS_DTYPES(TORUS_CASE)
 #undef TORUS_CASE
   }

@@ -13,7 +13,9 @@ DType dtype_of(c10::ScalarType type);
 bool has_dtype(c10::ScalarType type);
 c10::ScalarType scalar_type_of(DType dtype);
 
-/// Casts as PyTorch's kernels do. If `checked`, a number that does not fit is an error.
-engine::Scalar to_device_scalar(const c10::Scalar& number, DType dtype, bool checked);
+/// Whether `dtype` holds `number`, but for rounding.
+bool fits(const c10::Scalar& number, c10::ScalarType dtype);
+/// Casts as PyTorch's kernels do, which may wrap around.
+engine::Scalar to_device_scalar(const c10::Scalar& number, DType dtype);
 
 }  // namespace torus::aten

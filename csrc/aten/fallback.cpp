@@ -7,6 +7,7 @@
 #include "aten/backend.h"
 #include "aten/generator.h"
 #include "aten/origin.h"
+#include "aten/overlap.h"
 #include "aten/storage.h"
 #include "aten/tape.h"
 #include "base/hash.h"
@@ -107,7 +108,7 @@ void boxed_fallback(const c10::OperatorHandle& op, Stack* stack) {
 }  // namespace
 
 Stack rehearse(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
-               at::Tensor (*stand_in)(const at::Tensor&)) {
+               const std::function<at::Tensor(const at::Tensor&)>& stand_in) {
   Stack stack = cpu_arguments(op.schema(), arguments, stand_in, [](const c10::IValue& /*given*/) {
     return at::detail::createCPUGenerator();
   });
@@ -133,6 +134,7 @@ Stack fall_back(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> argume
                                 " returns a view, which the TPU does not have.");
   }
 
+  check_out_overlap(op, arguments);
   Tape::Recorder::spoil();
   const c10::Device device = device_of(arguments);
   std::vector<std::pair<at::Tensor, at::Tensor>> copies;  // On the device, and on the CPU.

@@ -12,7 +12,7 @@ torch::jit::Stack fall_back(const c10::OperatorHandle& op, c10::ArrayRef<c10::IV
 /// Runs `op` on the CPU with `stand_in` in place of each device tensor, to learn its errors or its
 /// results' dtypes. No data leaves the device.
 torch::jit::Stack rehearse(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
-                           at::Tensor (*stand_in)(const at::Tensor&));
+                           const std::function<at::Tensor(const at::Tensor&)>& stand_in);
 
 at::Tensor zeros_of_same_shape(const at::Tensor& tensor);
 

@@ -1,6 +1,7 @@
 // Kernels for ops whose shapes depend on data. Each reads one count from the device.
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
 #include <ATen/ops/count_nonzero.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/nonzero_static.h>
@@ -60,8 +61,21 @@ at::Tensor index(const at::Tensor& self, const Indices& indices) {
   return lowered.call({self, integer_indices(self, indices)})[0];
 }
 
+void check_put_overlap(const at::Tensor& self, const Indices& indices, const at::Tensor& values,
+                       bool accumulate) {
+  c10::SmallVector<at::Tensor, 4> given;
+  for (const std::optional<at::Tensor> index : indices) {
+    if (index && index->defined()) given.push_back(*index);
+  }
+  // The CPU takes this for `masked_fill_`.
+  if (!accumulate && values.numel() == 1 && given.size() == 1 && is_mask(given[0])) return;
+  at::assert_no_overlap(self, values);
+  for (const at::Tensor& index : given) at::assert_no_overlap(self, index);
+}
+
 at::Tensor& index_put(at::Tensor& self, const Indices& indices, const at::Tensor& values,
                       bool accumulate, bool unsafe) {
+  check_put_overlap(self, indices, values, accumulate);
   // `x[mask] = number` needs no count.
   const at::Tensor only =
       indices.size() == 1 ? indices.get(0).value_or(at::Tensor()) : at::Tensor();

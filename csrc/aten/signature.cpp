@@ -10,6 +10,7 @@
 #include "aten/compiled_call.h"
 #include "aten/dtypes.h"
 #include "aten/fallback.h"
+#include "aten/numbers.h"
 #include "aten/padding.h"
 #include "aten/precision.h"
 #include "aten/storage.h"
@@ -154,7 +155,8 @@ void Signature::add_argument(const c10::IValue& argument, Passing passing, bool 
   } else if (argument.isTensor()) {
     add_tensor(argument.toTensor(), may_be_on_host);
   } else if (passing != Passing::kStatic) {
-    key_.push_back(tagged(kData, static_cast<uint64_t>(argument.toScalar().type())));
+    const c10::Scalar number = argument.toScalar();
+    key_.push_back(tagged(kData, range_of(number) << 8 | static_cast<uint64_t>(number.type())));
   } else {
     add_static(argument);
   }
@@ -164,7 +166,8 @@ void Signature::add_tensor(const at::Tensor& tensor, bool may_be_on_host) {
   const auto dtype = static_cast<uint64_t>(tensor.scalar_type());
   if (may_be_on_host && tensor.is_cpu() && tensor.dim() == 0) {
     const bool wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
-    return key_.push_back(tagged(kHostTensor, dtype << 1 | (wrapped ? 1 : 0)));
+    return key_.push_back(
+        tagged(kHostTensor, range_of(number_in(tensor)) << 16 | dtype << 1 | (wrapped ? 1 : 0)));
   }
   const c10::Device device = tensor.device();
   TORCH_CHECK(device.is_privateuseone() && (device_ < 0 || device_ == device.index()),
@@ -247,7 +250,7 @@ void Signature::describe_to(ops::Call& call) const {
     call.result_dtype = dtype_of(
         rehearse(binding_.functional, arguments_, one_element)[0].toTensor().scalar_type());
   }
-  if (!binding_.lowering.promotes) return;
+  if (!binding_.lowering.promotes && binding_.lowering.pointwise != ops::Pointwise::kCommon) return;
 
   at::native::ResultTypeState promotion;
   for (const c10::IValue& argument : arguments_) {
@@ -337,6 +340,13 @@ std::optional<ops::Recipe> Signature::trace(const ops::Recipe* outgrown) const {
     return list;
   };
 
+  // A pointwise op is rehearsed whatever its numbers.
+  const bool has_cpu_kernel =
+      binding_.overload.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU);
+  if (has_cpu_kernel && binding_.lowering.pointwise == ops::Pointwise::kNo &&
+      has_unfit_number(binding_.overload.schema(), arguments_)) {
+    rehearse(binding_.overload, arguments_, zeros_of_same_shape);
+  }
   try {
     for (const int32_t position : binding_.unknown) {
       ops::supported_if(declared[position].default_value() == arguments_[position]);
@@ -355,7 +365,7 @@ std::optional<ops::Recipe> Signature::trace(const ops::Recipe* outgrown) const {
       return tracer.trace(binding_.lowering, converted, wanted);
     } catch (const Error&) {
       // The CPU's kernel has the error that users know. If it has none, the gap is ours.
-      if (!binding_.overload.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) throw;
+      if (!has_cpu_kernel) throw;
       rehearse(binding_.overload, arguments_, zeros_of_same_shape);
       return std::nullopt;
     }

@@ -45,7 +45,7 @@ class Call {
   DType default_float = DType::kF32;
   /// For a pointwise op, what its result will be converted to.
   DType result_dtype = DType::kF32;
-  /// For a pointwise or `promoting` op, its operands' promoted dtype.
+  /// For a `kCommon` or `promoting` op, its operands' promoted dtype.
   DType common_dtype = DType::kF32;
   ir::Precision float32_precision = ir::Precision::kDefault;
   /// Whether this version of PyTorch casts a large number to float8_e4m3fn's largest, or to NaN.

@@ -15,14 +15,21 @@ namespace torus::ops {
 /// An argument of a pointwise op that keeps its own dtype, such as a mask.
 struct Unconverted : Value {};
 
+/// An argument of a pointwise op that, if it is a single number, is not rounded to a narrow float
+/// on its way to float32. The CPU's kernels differ in this.
+struct Unrounded : Value {};
+
 /// A run-time multiplier such as `alpha`, which costs nothing when it is left at the integer 1.
 struct Factor {
   Value value;
-  Value times(Value x) const { return value ? x * ir::convert_checked(value, x.dtype()) : x; }
+  Value times(Value x) const { return value ? x * ir::convert(value, x.dtype()) : x; }
 };
 
+/// Rounds to `narrow` and then widens. Two `convert`s would cast a host scalar straight to `wide`.
+Value convert_through(Value x, DType narrow, DType wide);
+
 /// How a scalar reaches a lowering. It follows from the type of the lowering's parameter.
-enum class Passing : uint8_t { kStatic, kData, kUnconverted, kFactor };
+enum class Passing : uint8_t { kStatic, kData, kUnconverted, kUnrounded, kFactor };
 
 /// The dtype that a pointwise op's operands are converted to.
 enum class Pointwise : uint8_t {
@@ -119,6 +126,7 @@ template <class T>
 constexpr Passing passing_of() {
   if (std::is_same_v<T, Value>) return Passing::kData;
   if (std::is_same_v<T, Unconverted>) return Passing::kUnconverted;
+  if (std::is_same_v<T, Unrounded>) return Passing::kUnrounded;
   return std::is_same_v<T, Factor> ? Passing::kFactor : Passing::kStatic;
 }
 
@@ -187,7 +195,7 @@ class Registry {
                       Pointwise kind = Pointwise::kArithmetic) {
     Lowering& lowering = add(std::move(names), std::move(function));
     lowering.pointwise = kind;
-    return lowering.casting_out().promoting();
+    return lowering.casting_out();
   }
 
  private:

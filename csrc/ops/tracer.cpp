@@ -167,7 +167,11 @@ Value Tracer::lower_pointwise(const Lowering& lowering, std::vector<Argument> ar
     Value* value = std::get_if<Value>(&arguments[i]);
     if (value == nullptr) continue;
     dims = broadcast_dims(dims, value->dims());
-    if (lowering.passing[i] == Passing::kData) *value = convert(convert(*value, operands), compute);
+    if (lowering.passing[i] == Passing::kUnrounded && value->rank() == 0) {
+      *value = convert(*value, compute);
+    } else if (lowering.passing[i] != Passing::kUnconverted) {
+      *value = convert_through(*value, operands, compute);
+    }
   }
   return broadcast_to(convert(lowering.lower(call_, arguments)[0], call_.result_dtype), dims);
 }

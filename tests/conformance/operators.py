@@ -10,7 +10,7 @@ import torch
 from torch.testing._internal import common_methods_invocations as database
 from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_flatten, tree_map
 
 from conformance import freedom
 from conformance.compare import (
@@ -238,17 +238,33 @@ def _is_expected(error, given):
     return isinstance(error, given.error_type) and re.search(given.error_regex, str(error))
 
 
+def _valid_neighbours(op, call):
+    """Calls that may share the recipe of `call`: only a number differs, or what overlaps."""
+
+    leaves, structure = tree_flatten(call)
+    neighbours = [tree_map(lambda x: x.clone() if torch.is_tensor(x) else x, call)]
+    for i, leaf in enumerate(leaves):
+        if type(leaf) in (int, float):
+            numbers = [type(leaf)(number) for number in (0.5, 1, 2)]
+            neighbours += [structure.unflatten([*leaves[:i], x, *leaves[i + 1 :]]) for x in numbers]
+    return [each for each in neighbours if _error_of(op, each, "cpu") is None]
+
+
 def _check_errors(op):
     problems, compared = {}, 0
     for number, given in enumerate(op.error_inputs("cpu")):
         call = call_of(given.sample_input)
         if not _is_expected(_error_of(op, call, "cpu"), given):
             continue  # PyTorch lists a few that its CPU does not raise either.
-        error = _error_of(op, call, "tpu")
         compared += 1
-        if not _is_expected(error, given):
-            wanted = f"{given.error_type.__name__}({given.error_regex!r})"
-            problems[f"error input {number}"] = f"{error!r:.200}, not {wanted}"
+        for state, earlier in [("", []), ("warm ", _valid_neighbours(op, call))]:
+            for other in earlier:
+                _error_of(op, other, "tpu")
+            error = _error_of(op, call, "tpu")
+            if not _is_expected(error, given):
+                wanted = f"{given.error_type.__name__}({given.error_regex!r})"
+                problems[f"{state}error input {number}"] = f"{error!r:.200}, not {wanted}"
+                break
     return problems, compared
 
 

@@ -30,29 +30,32 @@ Value silu_backward(Value grad, Value x) {
   return grad * s * (1 + x * (1 - s));
 }
 
-Value elu(Value x, Value alpha, Value scale, Value input_scale) {
+Value elu(Value x, Unrounded alpha, Unrounded scale, Unrounded input_scale) {
   return select(x < 0, expm1(x * input_scale) * (alpha * scale), x * scale);
 }
 
-Value elu_backward(Value grad, Value alpha, Value scale, Value input_scale, bool is_result,
-                   Value x) {
+Value elu_backward(Value grad, Unrounded alpha, Unrounded scale, Unrounded input_scale,
+                   bool is_result, Value x) {
   const Value below = is_result ? x + alpha * scale : alpha * scale * exp(x * input_scale);
   return select(x <= 0, grad * input_scale * below, grad * scale);
 }
 
-Value softplus(Value x, Value beta, Value threshold) {
+Value softplus(Value x, Unrounded beta, Unrounded threshold) {
   return select(x * beta > threshold, x, log1p(exp(x * beta)) / beta);
 }
 
-Value softplus_backward(Value grad, Value x, Value beta, Value threshold) {
+Value softplus_backward(Value grad, Value x, Unrounded beta, Unrounded threshold) {
   return select(x * beta > threshold, grad, grad * sigmoid(x * beta));
 }
 
 Value hard_sigmoid(Value x) { return min(max(x + 3, 0), 6) / 6; }
 
-/// Compared in the tensor's own dtype, so that a rounded bound and a rounded element are equal.
-Value threshold(Value x, Value limit, Value replacement) {
-  return select(x <= limit, replacement, x);
+Value is_at_most(Value x, Value limit) {
+  return convert(x, compute_type(x.dtype())) <= convert(limit, compute_type(x.dtype()));
+}
+
+Value threshold(Value x, Unconverted limit, Value replacement) {
+  return select(is_at_most(x, limit), replacement, x);
 }
 
 Value mish_backward(Value grad, Value x) {
@@ -64,8 +67,7 @@ Value outside(Value x, Value limit, Value chosen) {
   return select((x >= -limit) & (x <= limit), 0, chosen);
 }
 
-Value softshrink(Value x, double limit) {
-  require(limit >= 0, "lambda must not be negative");
+Value softshrink(Value x, Value limit) {
   return select(x > limit, x - limit, select(x < -limit, x + limit, x * 0));
 }
 
@@ -98,12 +100,12 @@ TORUS_LOWERINGS(ops) {
   ops.pointwise("threshold", threshold, Pointwise::kExact);
   ops.pointwise(
       "threshold_backward",
-      [](Value grad, Value x, Value limit) { return select(x <= limit, 0, grad); },
+      [](Value grad, Value x, Unconverted limit) { return select(is_at_most(x, limit), 0, grad); },
       Pointwise::kExact);
-  ops.pointwise("hardtanh_backward", [](Value grad, Value x, Value low, Value high) {
+  ops.pointwise("hardtanh_backward", [](Value grad, Value x, Unrounded low, Unrounded high) {
     return select((x <= low) | (x >= high), 0, grad);
   });
-  ops.pointwise("leaky_relu", [](Value x, Value slope) { return select(x > 0, x, x * slope); });
+  ops.pointwise("leaky_relu", [](Value x, Unrounded slope) { return select(x > 0, x, x * slope); });
   ops.pointwise("leaky_relu_backward", [](Value grad, Value x, double slope, bool /*is_result*/) {
     return select(x > 0, grad, grad * slope);
   });

@@ -25,7 +25,7 @@ Value floored_remainder(Call& call, Value a, Value b) {
   return select(rounded_up(rest, b), rest + b, rest);
 }
 
-Value floor_divide(Call& call, Value a, Value b) {
+Value floor_divide(Call& call, Value a, Unrounded b) {
   const Value rest = truncated_remainder(call, a, b);
   const Value excess = convert(rounded_up(rest, b), a.dtype());
   if (!is_float(a.dtype())) return a / b - excess;
@@ -34,7 +34,7 @@ Value floor_divide(Call& call, Value a, Value b) {
   return select(eq(b, 0), a / b, select(eq(whole, 0), a / b * 0, whole));
 }
 
-Value divide(Call& call, Value a, Value b, const optional<std::string>& rounding) {
+Value divide(Call& call, Value a, Unrounded b, const optional<std::string>& rounding) {
   if (!rounding) return a / b;
   if (*rounding == "floor") return floor_divide(call, a, b);
   check_divisor(call, b);
@@ -49,7 +49,7 @@ Value whole_power(Value x, uint64_t exponent) {
   return exponent % 2 == 0 ? half : half * x;
 }
 
-Value power_of_number(Value x, Number exponent) {
+Value power_of_number(Call& call, Value x, Number exponent) {
   const double e = exponent.real;
   if (!is_inexact(x.dtype())) return whole_power(x, exponent.integer);
   if (e == 0.5) return sqrt(x);
@@ -58,7 +58,7 @@ Value power_of_number(Value x, Number exponent) {
     const Value raised = whole_power(x, static_cast<uint64_t>(std::abs(e)));
     return e < 0 ? 1 / raised : raised;
   }
-  return pow(x, e);
+  return pow(x, convert(call.builder.constant(call.result_dtype, e), x.dtype()));
 }
 
 Value power(Value base, Value exponent) {
@@ -79,7 +79,7 @@ Value power(Value base, Value exponent) {
 }
 
 // Each half is exact at its own end.
-Value lerp(Value start, Value end, Value weight) {
+Value lerp(Value start, Value end, Unrounded weight) {
   const Value near_start = abs(weight) < 0.5;
   return select(near_start, start, end) + select(near_start, weight, weight - 1) * (end - start);
 }
@@ -123,8 +123,8 @@ TORUS_LOWERINGS(ops) {
   ops.pointwise("rsub.Tensor rsub.Scalar",
                 [](Value a, Value b, Factor alpha) { return b - alpha.times(a); })
       .complex();
-  ops.pointwise("mul.Tensor mul.Scalar", [](Value a, Value b) { return a * b; }).complex();
-  ops.pointwise("div.Tensor div.Scalar", [](Value a, Value b) { return a / b; }).complex();
+  ops.pointwise("mul.Tensor mul.Scalar", [](Value a, Unrounded b) { return a * b; }).complex();
+  ops.pointwise("div.Tensor div.Scalar", [](Value a, Unrounded b) { return a / b; }).complex();
   ops.pointwise("div.Tensor_mode div.Scalar_mode", divide).complex();
   ops.pointwise("floor_divide floor_divide.Scalar", floor_divide);
   ops.pointwise("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", floored_remainder);
@@ -151,11 +151,11 @@ TORUS_LOWERINGS(ops) {
                 [](Value x, Value y) { return select(eq(x, 0) & ~is_nan(y), 0, x * log(y)); });
   ops.pointwise("complex", ir::complex, Pointwise::kCommon).exact_out();
 
-  ops.pointwise("addcmul", [](Value self, Value a, Value b,
-                              Factor scale) { return self + scale.times(a) * b; })
+  ops.pointwise("addcmul",
+                [](Value self, Value a, Value b, Unrounded scale) { return self + scale * a * b; })
       .complex();
-  ops.pointwise("addcdiv", [](Value self, Value a, Value b,
-                              Factor scale) { return self + scale.times(a) / b; })
+  ops.pointwise("addcdiv",
+                [](Value self, Value a, Value b, Unrounded scale) { return self + scale * a / b; })
       .complex();
   ops.pointwise("lerp.Scalar lerp.Tensor", lerp).complex();
 }

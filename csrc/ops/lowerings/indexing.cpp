@@ -58,7 +58,7 @@ Value index_fill(Call& call, Value self, int64_t dim, Value index, Value filler)
   const Value x = at_least_1d(self);
   const Dims dims = joined({index.elements()}, pick(x.dims(), other_axes(x.rank(), {axis})));
   return reshape(overwrite(x, {axis}, {index_along(call, x, axis, flatten(index), true)},
-                           broadcast_to(convert_checked(filler, x.dtype()), dims)),
+                           broadcast_to(convert(filler, x.dtype()), dims)),
                  self.dims());
 }
 
@@ -177,7 +177,7 @@ Value put(Call& call, Value x, Value index, Value source, bool add) {
 }
 
 Value filled_like(Value index, Value filler, DType dtype) {
-  return broadcast_to(convert_checked(filler, dtype), index.dims());
+  return broadcast_to(convert(filler, dtype), index.dims());
 }
 
 TORUS_LOWERINGS(ops) {

@@ -23,36 +23,39 @@ Value shift_right(Value a, Value b) {
   return binary(is_signed(a.dtype()) ? Prim::kShiftRightSigned : Prim::kShiftRight, a, b);
 }
 
-/// A bound beyond an integer type's range does nothing, unless it excludes the whole range.
-template <class Integer, bool kIsLower>
-double integer_bound(double bound) {
-  constexpr double kLowest = std::numeric_limits<Integer>::min();
-  constexpr double kHighest = std::numeric_limits<Integer>::max();
-  require(kIsLower ? bound <= kHighest : bound >= kLowest, "Clamp ", kIsLower ? "min" : "max",
-          " value ", bound, " is outside the representable range of the tensor's dtype");
-  return std::clamp(bound, kLowest, kHighest);
+template <class Integer>
+double saturated(double bound) {
+  return std::clamp<double>(bound, std::numeric_limits<Integer>::min(),
+                            std::numeric_limits<Integer>::max());
 }
 
-template <bool kIsLower>
+/// A bound beyond an integer type's range does nothing. The CPU refuses one that excludes it all.
 Value bound_for(Value x, Value bound) {
-  if (bound.node().prim != Prim::kScalar) return bound;
   switch (x.dtype()) {
     case DType::kU8:
-      return derive(bound, x.dtype(), integer_bound<uint8_t, kIsLower>);
+      return derive(bound, x.dtype(), saturated<uint8_t>);
     case DType::kI8:
-      return derive(bound, x.dtype(), integer_bound<int8_t, kIsLower>);
+      return derive(bound, x.dtype(), saturated<int8_t>);
     case DType::kI16:
-      return derive(bound, x.dtype(), integer_bound<int16_t, kIsLower>);
+      return derive(bound, x.dtype(), saturated<int16_t>);
     case DType::kI32:
-      return derive(bound, x.dtype(), integer_bound<int32_t, kIsLower>);
-    default:
-      return convert_checked(bound, x.dtype());
+      return derive(bound, x.dtype(), saturated<int32_t>);
+    default:  // Only a number beyond int64 arrives as uint64.
+      return x.dtype() == DType::kI64 && bound.dtype() == DType::kU64
+                 ? highest(x.builder(), x.dtype())
+                 : convert(bound, x.dtype());
   }
 }
 
-Value clamp(Value x, Value low, Value high) {
-  if (low) x = max(x, bound_for<true>(x, low));
-  return high ? min(x, bound_for<false>(x, high)) : x;
+Value clamp(Value x, Unconverted low, Unconverted high) {
+  if (low) x = max(x, bound_for(x, low));
+  return high ? min(x, bound_for(x, high)) : x;
+}
+
+/// Tensors wrap around, even those that are a number on the host.
+Value clamp_by_tensors(Value x, Value low, Value high) {
+  if (low) x = max(x, low);
+  return high ? min(x, high) : x;
 }
 
 Value where(Unconverted condition, Value a, Value b) {
@@ -65,7 +68,7 @@ Value masked_fill(Call& call, Value x, Value mask, Value filler) {
     call.check(ne(imag(filler), 0), ErrorKind::kRuntime,
                "value cannot be converted to type of self without overflow");
   }
-  return select(mask, convert_checked(filler, x.dtype()), x);
+  return select(mask, convert(filler, x.dtype()), x);
 }
 
 Values assert_true(Call& call, Value x, const std::string& message) {
@@ -104,11 +107,12 @@ TORUS_LOWERINGS(ops) {
       "heaviside",
       [](Value x, Value at_zero) { return select(eq(x, 0), at_zero, convert(x > 0, x.dtype())); },
       Pointwise::kExact);
-  ops.pointwise("clamp clamp.Tensor hardtanh", clamp, Pointwise::kExact);
+  ops.pointwise("clamp hardtanh", clamp, Pointwise::kExact);
+  ops.pointwise("clamp.Tensor", clamp_by_tensors, Pointwise::kExact);
   ops.pointwise(
-      "clamp_min", [](Value x, Value low) { return clamp(x, low, {}); }, Pointwise::kExact);
+      "clamp_min", [](Value x, Unconverted low) { return clamp(x, low, {}); }, Pointwise::kExact);
   ops.pointwise(
-      "clamp_max", [](Value x, Value high) { return clamp(x, {}, high); }, Pointwise::kExact);
+      "clamp_max", [](Value x, Unconverted high) { return clamp(x, {}, high); }, Pointwise::kExact);
   ops.pointwise("where.self", where, Pointwise::kExact).complex();
   ops.add("masked_fill.Scalar masked_fill.Tensor", masked_fill).complex();
   ops.add("_assert_async.msg", assert_true);

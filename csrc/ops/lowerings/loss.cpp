@@ -168,7 +168,8 @@ Shortfalls shortfalls_of(Call& call, Value scores, Value target, double p, Value
   const Value chosen = eq(label, positions_in(x, 1));
   const Value own = unsqueeze(sum(select(chosen, x, 0), {1}), 1);
   const Value weights = weight ? take(flatten(widen(weight)), 0, label) : like(x, 1);
-  return {chosen, select(chosen, 0, max(convert(margin, x.dtype()) - own + x, 0)),
+  const Value shortfall = convert(margin, x.dtype()) - own + x;
+  return {chosen, select(~chosen & (shortfall > 0), shortfall, 0),
           weights / extent(x, {1}, x.dtype())};
 }
 

@@ -18,7 +18,7 @@ Value constant_pad(Value x, const Dims& padding, Value filler) {
     require(x.dim(axis) + std::min<int64_t>(low[axis], 0) + std::min<int64_t>(high[axis], 0) >= 0,
             "the padding removes more than there is");
   }
-  return pad(x, convert_checked(filler, x.dtype()), low, high);
+  return pad(x, convert(filler, x.dtype()), low, high);
 }
 
 /// One axis's padding. Where it is negative, the axis is padded first and cropped afterwards.

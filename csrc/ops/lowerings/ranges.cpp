@@ -11,8 +11,8 @@ namespace {
 Value arange(Call& call, Number start, Number end, Number step, optional<DType> requested) {
   const bool integral = start.integral && end.integral && step.integral;
   const DType dtype = requested.value_or(integral ? DType::kI64 : call.default_float);
-  require(std::isfinite(start.real) && std::isfinite(end.real) && step.real != 0 &&
-              (step.real > 0 ? end.real >= start.real : end.real <= start.real),
+  require(std::isfinite(start.real) && std::isfinite(end.real) && std::isfinite(step.real) &&
+              step.real != 0 && (step.real > 0 ? end.real >= start.real : end.real <= start.real),
           "the bounds do not agree with the step");
   // How fractions are counted in int64 depends on the version of PyTorch.
   const auto is_whole = [](Number x) { return x.real == std::trunc(x.real); };

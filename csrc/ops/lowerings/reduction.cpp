@@ -72,7 +72,8 @@ Values spread(bool root, Value x, const optional<Dims>& dims, optional<double> c
   const Value wide = widen(x);
   const Value center = mean(wide, axes);
   const Value deviation = wide - keep_axes(center, x, axes);
-  const Value freedom = max(extent(x, axes, real_type(wide.dtype())) - correction.value_or(1), 0);
+  const Value spare = extent(x, axes, real_type(wide.dtype())) - correction.value_or(1);
+  const Value freedom = select(spare > 0, spare, 0);
   const Value variance = sum(real(deviation * conj(deviation)), axes) / freedom;
   return {shaped(convert(root ? sqrt(variance) : variance, real_type(x.dtype())), x, axes, keepdim),
           shaped(convert(center, x.dtype()), x, axes, keepdim)};
@@ -88,6 +89,15 @@ Value vector_norm(Value x, double order, const optional<Dims>& dims, bool keepdi
   if (order < 0 || order == kInfinity) require_elements(x, axes);
   const Value norm = norm_of(abs(widen(convert(x, result))), order, axes);
   return shaped(convert(norm, real_type(result)), x, axes, keepdim);
+}
+
+Value sum_of_powers(Value x, double order, const optional<Dims>& dims, bool keepdim,
+                    optional<DType> dtype) {
+  const DType result = dtype.value_or(x.dtype());
+  const Dims axes = axes_of(x, dims);
+  const Value sizes = abs(widen(convert(x, result)));
+  const Value powers = order == 2 ? sizes * sizes : pow(sizes, order);
+  return shaped(convert(sum(powers, axes), real_type(result)), x, axes, keepdim);
 }
 
 void add_extremes(Registry& ops, const std::string& name, Prim combine) {
@@ -169,6 +179,7 @@ TORUS_LOWERINGS(ops) {
           })
       .complex();
   ops.add("linalg_vector_norm", vector_norm).complex();
+  ops.add("linalg__powsum", sum_of_powers).complex().if_declared();
   ops.add("aminmax", [](Value x, optional<int64_t> dim, bool keepdim) {
     const Dims dims = dim ? Dims{*dim} : Dims{};
     return Values{extreme(Prim::kMinimum, x, dims, keepdim),

@@ -80,8 +80,10 @@ Value histc(Call& call, Value self, int64_t bins, Value first, Value last) {
              "torch.histc: the range is not finite");
   call.check(low > high, ErrorKind::kRuntime, "torch.histc: max must be larger than min");
   const Value widening = convert(eq(low, high), x.dtype());
-  low = low - widening;
-  high = high + widening;
+  // The CPU rounds the bounds as the elements were.
+  const DType rounding = is_float(self.dtype()) ? self.dtype() : x.dtype();
+  low = convert_through(low - widening, rounding, x.dtype());
+  high = convert_through(high + widening, rounding, x.dtype());
   const auto count = static_cast<double>(bins);
   const Value bin = min(convert((x - low) * count / (high - low), position_type(bins)), count - 1);
   return convert(

@@ -147,16 +147,24 @@ Value ndtri(Value p) {
                 select(p < 0.5, lower, -lower));
 }
 
-Value logit(Value x, optional<double> eps) {
-  if (eps && *eps >= 0)
-    x = select(x < *eps, *eps, select(x > 1 - like(x, *eps), 1 - like(x, *eps), x));
+/// `eps` and `1 - eps`, rounded as the elements of `x` were.
+std::pair<Value, Value> logit_edges(const Call& call, Value x, double eps) {
+  const Value low = convert_through(like(x, eps), call.result_dtype, x.dtype());
+  return {low, convert_through(1 - low, call.result_dtype, x.dtype())};
+}
+
+Value logit(Call& call, Value x, optional<double> eps) {
+  if (eps && *eps >= 0) {
+    const auto [low, high] = logit_edges(call, x, *eps);
+    x = select(x < low, low, select(x > high, high, x));
+  }
   return log(x / (1 - x));
 }
 
-Value logit_backward(Value grad, Value x, optional<double> eps) {
+Value logit_backward(Call& call, Value grad, Value x, optional<double> eps) {
   const bool clamped = eps && *eps >= 0;
-  const Value edge = like(x, clamped ? *eps : 0);
-  return select((x < edge) | (x > 1 - edge), clamped ? 0 : kNaN, grad / (x * (1 - x)));
+  const auto [low, high] = logit_edges(call, x, clamped ? *eps : 0);
+  return select((x < low) | (x > high), clamped ? 0 : kNaN, grad / (x * (1 - x)));
 }
 
 TORUS_LOWERINGS(ops) {

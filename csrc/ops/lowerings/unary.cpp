@@ -29,6 +29,26 @@ Value sinh(Value x) {
   return select(abs(x) < 1, unary(Prim::kSinh, x), select(x < 0, -large, large));
 }
 
+/// Takes out the nearest whole power of `base` first, so that it is exact at those powers, and on
+/// the right side of them nearby.
+auto logarithm(double base) {
+  return [base](Value x) {
+    const double scale = 1 / std::log(base);
+    const Value estimate = log(x) * scale;
+    if (is_complex(x.dtype())) return estimate;
+    const int most =
+        static_cast<int>(std::log(x.dtype() == DType::kF64 ? 0x1p1022 : 0x1p126) * scale);
+    const Value whole = unary(Prim::kRound, min(max(estimate, -most), most));
+    const Value bits = convert(abs(whole), DType::kI32);
+    Value power = like(x, 1);
+    for (int bit = 1; bit <= most; bit *= 2) {
+      power = select(ne(bits & bit, 0), power * std::pow(base, bit), power);
+    }
+    const Value excess = select(whole < 0, x * power - 1, (x - power) / power);
+    return select(is_finite(estimate), whole + log1p(excess) * scale, estimate);
+  };
+}
+
 Value nan_to_num(Value x, optional<double> nan, optional<double> high, optional<double> low) {
   if (is_complex(x.dtype()))
     return complex(nan_to_num(real(x), nan, high, low), nan_to_num(imag(x), nan, high, low));
@@ -49,7 +69,7 @@ Value angle(Call& call, Value x) {
 }
 
 /// The scales are data, since XLA would multiply by a constant divisor's inexact reciprocal.
-Value round_to_decimals(Value x, Value decimals) {
+Value round_to_decimals(Value x, Unrounded decimals) {
   if (!is_float(x.dtype())) return x;
   const Value up =
       derive(decimals, x.dtype(), [](double d) { return std::pow(10, std::max(d, 0.0)); });
@@ -86,8 +106,8 @@ TORUS_LOWERINGS(ops) {
   ops.pointwise("expm1", ir::expm1).complex();
   ops.pointwise("log", ir::log).complex();
   ops.pointwise("log1p", ir::log1p).complex();
-  ops.pointwise("log2", [](Value x) { return log(x) * std::numbers::log2e; }).complex();
-  ops.pointwise("log10", [](Value x) { return log(x) * std::numbers::log10e; }).complex();
+  ops.pointwise("log2", logarithm(2)).complex();
+  ops.pointwise("log10", logarithm(10)).complex();
   ops.pointwise("sqrt", ir::sqrt).complex();
   ops.pointwise("rsqrt", ir::rsqrt).complex();
   ops.pointwise("reciprocal", [](Value x) { return 1 / x; }).complex();
