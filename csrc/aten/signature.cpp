@@ -10,6 +10,7 @@
 #include "aten/compiled_call.h"
 #include "aten/dtypes.h"
 #include "aten/fallback.h"
+#include "aten/numbers.h"
 #include "aten/padding.h"
 #include "aten/precision.h"
 #include "aten/storage.h"
@@ -20,9 +21,25 @@ namespace {
 using ops::Passing;
 
 // Each argument's words begin with one of these, so that no two calls share a key.
-enum Tag : uint8_t { kNone, kTensor, kHostTensor, kData, kList, kInteger, kReal, kText, kOther };
+enum Tag : uint8_t {
+  kNone,
+  kTensor,
+  kHostTensor,
+  kData,
+  kList,
+  kInteger,
+  kReal,
+  kComplex,
+  kText,
+  kOther
+};
 
 constexpr uint64_t tagged(Tag tag, uint64_t detail = 0) { return detail << 8 | tag; }
+
+void add_text(Signature::Key& key, const std::string& text) {
+  key.push_back(tagged(kText, text.size()));
+  key.append(text.begin(), text.end());
+}
 
 template <class... Flags>
 uint64_t flags(Flags... each) {
@@ -55,14 +72,17 @@ bool names_dtype(const c10::Argument& argument) {
 ops::Argument static_argument(const c10::IValue& argument, const c10::Argument& declared) {
   if (names_dtype(declared)) return dtype_of(argument.toScalarType());
   if (argument.isString()) return argument.toStringRef();
+  if (argument.isDoubleList()) return argument.toDoubleVector();
   if (argument.isList()) {
     Dims numbers;
-    for (const c10::IValue& element : argument.toListRef())
+    for (const c10::IValue& element : argument.toListRef()) {
+      ops::supported_if(element.isInt() || element.isBool());
       numbers.push_back(element.toScalar().toLong());
+    }
     return numbers;
   }
   const c10::Scalar number = argument.toScalar();
-  ops::supported_if(!number.isComplex());
+  ops::supported_if(!number.isComplex() && number.type() != c10::ScalarType::UInt64);
   const bool integral = !number.isFloatingPoint();
   return ops::Number{number.toDouble(), integral ? number.toLong() : 0, integral};
 }
@@ -112,8 +132,8 @@ Signature::Signature(const Binding& binding, c10::ArrayRef<c10::IValue> argument
   const CompiledCall* compiled = CompiledCall::current();
   key_.push_back(uint64_t{origin_.site.id} << 8 |
                  flags(origin_.site.backward, origin_.foreach_call != 0,
-                       Capture::current() != nullptr, check_nans_));
-  key_.push_back(compiled != nullptr ? compiled->hash() : 0);
+                       Capture::current() != nullptr, check_nans_, compiled != nullptr));
+  if (compiled != nullptr) key_.append({compiled->digest().low, compiled->digest().high});
   key_.push_back(engine::Strand::current()->slot());
   for (size_t i = 0; i < binding.positions.size(); ++i) {
     add_argument(arguments[binding.positions[i]], binding.lowering.passing[i],
@@ -136,7 +156,8 @@ void Signature::add_argument(const c10::IValue& argument, Passing passing, bool 
   } else if (argument.isTensor()) {
     add_tensor(argument.toTensor(), may_be_on_host);
   } else if (passing != Passing::kStatic) {
-    key_.push_back(tagged(kData, static_cast<uint64_t>(argument.toScalar().type())));
+    const c10::Scalar number = argument.toScalar();
+    key_.push_back(tagged(kData, range_of(number) << 8 | static_cast<uint64_t>(number.type())));
   } else {
     add_static(argument);
   }
@@ -146,7 +167,8 @@ void Signature::add_tensor(const at::Tensor& tensor, bool may_be_on_host) {
   const auto dtype = static_cast<uint64_t>(tensor.scalar_type());
   if (may_be_on_host && tensor.is_cpu() && tensor.dim() == 0) {
     const bool wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
-    return key_.push_back(tagged(kHostTensor, dtype << 1 | (wrapped ? 1 : 0)));
+    return key_.push_back(
+        tagged(kHostTensor, range_of(number_in(tensor)) << 16 | dtype << 1 | (wrapped ? 1 : 0)));
   }
   const c10::Device device = tensor.device();
   TORCH_CHECK(device.is_privateuseone() && (device_ < 0 || device_ == device.index()),
@@ -188,16 +210,22 @@ void Signature::add_static(const c10::IValue& argument) {
                  static_cast<uint64_t>(argument.toScalar().toLong())});
   } else if (argument.isDouble()) {
     key_.append({tagged(kReal), std::bit_cast<uint64_t>(argument.toDouble())});
+  } else if (argument.isComplexDouble()) {
+    const c10::complex<double> number = argument.toComplexDouble();
+    key_.append({tagged(kComplex), std::bit_cast<uint64_t>(number.real()),
+                 std::bit_cast<uint64_t>(number.imag())});
   } else if (argument.isString()) {
-    const std::string& text = argument.toStringRef();
-    key_.push_back(tagged(kText, text.size()));
-    key_.append(text.begin(), text.end());
+    add_text(key_, argument.toStringRef());
   } else if (argument.isList()) {
     key_.push_back(tagged(kList, argument.toListRef().size()));
     for (const c10::IValue& element : argument.toListRef())
       add_argument(element, Passing::kStatic, false);
+  } else if (argument.isNone()) {
+    key_.push_back(tagged(kNone));
   } else {
-    key_.push_back(tagged(argument.isNone() ? kNone : kOther));
+    // Such as an integer beyond int64. A tensor is here only if the lowering does not know of it.
+    key_.push_back(tagged(kOther));
+    add_text(key_, argument.isTensor() ? "tensor" : c10::str(argument.tagKind(), ' ', argument));
   }
 }
 
@@ -223,7 +251,7 @@ void Signature::describe_to(ops::Call& call) const {
     call.result_dtype = dtype_of(
         rehearse(binding_.functional, arguments_, one_element)[0].toTensor().scalar_type());
   }
-  if (!binding_.lowering.promotes) return;
+  if (!binding_.lowering.promotes && binding_.lowering.pointwise != ops::Pointwise::kCommon) return;
 
   at::native::ResultTypeState promotion;
   for (const c10::IValue& argument : arguments_) {
@@ -237,7 +265,7 @@ void Signature::describe_to(ops::Call& call) const {
 
 std::optional<bounds::Request> Signature::padding_request() const {
   if (Capture::current() != nullptr) return std::nullopt;
-  const uint64_t op = Digest::of(c10::toString(binding_.overload.operator_name())).low;
+  const uint64_t op = mix(1, c10::toString(binding_.overload.operator_name()));
   bounds::Request request{
       .key =
           mix(mix(mix(op, origin_.site.id), flags(origin_.site.backward, in_lockstep_)), device_),
@@ -314,6 +342,13 @@ std::optional<ops::Recipe> Signature::trace(const ops::Recipe* outgrown) const {
     return list;
   };
 
+  // A pointwise op is rehearsed whatever its numbers.
+  const bool has_cpu_kernel =
+      binding_.overload.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU);
+  if (has_cpu_kernel && binding_.lowering.pointwise == ops::Pointwise::kNo &&
+      has_unfit_number(binding_.overload.schema(), arguments_)) {
+    rehearse(binding_.overload, arguments_, zeros_of_same_shape);
+  }
   try {
     for (const int32_t position : binding_.unknown) {
       ops::supported_if(declared[position].default_value() == arguments_[position]);
@@ -332,7 +367,7 @@ std::optional<ops::Recipe> Signature::trace(const ops::Recipe* outgrown) const {
       return tracer.trace(binding_.lowering, converted, wanted);
     } catch (const Error&) {
       // The CPU's kernel has the error that users know. If it has none, the gap is ours.
-      if (!binding_.overload.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) throw;
+      if (!has_cpu_kernel) throw;
       rehearse(binding_.overload, arguments_, zeros_of_same_shape);
       return std::nullopt;
     }

@@ -29,7 +29,8 @@ struct Number {
 };
 
 /// None, a tensor or run-time scalar, a list of tensors, or a static argument.
-using Argument = std::variant<std::monostate, Value, Values, Number, Dims, std::string, DType>;
+using Argument = std::variant<std::monostate, Value, Values, Number, Dims, std::vector<double>,
+                              std::string, DType>;
 
 // The values of `ir::Source::index`, besides the position of an argument.
 constexpr int32_t kRandomSeed = -1;
@@ -44,7 +45,7 @@ class Call {
   DType default_float = DType::kF32;
   /// For a pointwise op, what its result will be converted to.
   DType result_dtype = DType::kF32;
-  /// For a pointwise or `promoting` op, its operands' promoted dtype.
+  /// For a `kCommon` or `promoting` op, its operands' promoted dtype.
   DType common_dtype = DType::kF32;
   ir::Precision float32_precision = ir::Precision::kDefault;
   /// Whether this version of PyTorch casts a large number to float8_e4m3fn's largest, or to NaN.

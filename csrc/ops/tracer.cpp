@@ -26,6 +26,8 @@ std::string describe_static(const std::vector<Argument>& arguments) {
       items.push_back(number->integral ? std::to_string(number->integer) : str(number->real));
     } else if (const auto* list = std::get_if<Dims>(&argument)) {
       items.push_back(str(*list));
+    } else if (const auto* reals = std::get_if<std::vector<double>>(&argument)) {
+      for (const double real : *reals) items.push_back(str(real));
     } else if (const auto* text = std::get_if<std::string>(&argument)) {
       items.push_back(*text);
     } else if (const auto* dtype = std::get_if<DType>(&argument)) {
@@ -165,7 +167,11 @@ Value Tracer::lower_pointwise(const Lowering& lowering, std::vector<Argument> ar
     Value* value = std::get_if<Value>(&arguments[i]);
     if (value == nullptr) continue;
     dims = broadcast_dims(dims, value->dims());
-    if (lowering.passing[i] == Passing::kData) *value = convert(convert(*value, operands), compute);
+    if (lowering.passing[i] == Passing::kUnrounded && value->rank() == 0) {
+      *value = convert(*value, compute);
+    } else if (lowering.passing[i] != Passing::kUnconverted) {
+      *value = convert_through(*value, operands, compute);
+    }
   }
   return broadcast_to(convert(lowering.lower(call_, arguments)[0], call_.result_dtype), dims);
 }
