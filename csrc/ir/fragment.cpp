@@ -1,5 +1,6 @@
 #include "ir/fragment.h"
 
+#include "ir/fences.h"
 #include "ir/function.h"
 
 namespace torus::ir {
@@ -98,8 +99,9 @@ Fragment::Fragment(std::string name, const Graph& graph, std::vector<Check> test
   }
   if (!checks.empty()) results.pop_back();
 
-  const Printer printer(graph, "%v");
-  text = str("(", printer.arguments(), ") -> (", printer.types(graph.results), ") {\n",
+  const Graph printed = fenced(graph);
+  const Printer printer(printed, "%v");
+  text = str("(", printer.arguments(), ") -> (", printer.types(printed.results), ") {\n",
              printer.body("  ", "func.return"), "}\n");
 
   digest = Digest::of(str(op_name, parameters.size(), ' ', checks.size(), text));

@@ -26,6 +26,7 @@ namespace torus::ir {
   X(Atan, "chlo.atan")                                    \
   X(Atan2, "stablehlo.atan2")                             \
   X(Atanh, "chlo.atanh")                                  \
+  X(Barrier, "stablehlo.optimization_barrier")            \
   X(Bitcast, "stablehlo.bitcast_convert")                 \
   X(Broadcast, "stablehlo.broadcast_in_dim")              \
   X(Call, "func.call")                                    \

@@ -1,6 +1,7 @@
 #include "ir/math.h"
 
 #include <limits>
+#include <numbers>
 
 #include "ir/shape.h"
 
@@ -36,13 +37,45 @@ Value part(Prim prim, Value x) {
   return x.builder().add(prim, {real_type(x.dtype()), x.dims()}, {x});
 }
 
+// The second term is what the sum has rounded away.
+Value real_log1p(Value x) {
+  const Value sum = 1 + x;
+  const Value lost = (x - (sum - 1)) / sum;
+  return select(eq(sum, 1), x, log(sum) + select(is_nan(lost), 0, lost));
+}
+
+/// `log(1 + excess)`, where that sum tends to `2 * x`, and may overflow before it gets there.
+Value log_of_about_twice(Value x, Value excess) {
+  const Value large = x > 0x1p28;
+  return real_log1p(select(large, x - 1, excess)) + select(large, like(x, std::numbers::ln2), 0);
+}
+
+Value real_asinh(Value x) {
+  const Value size = abs(x);
+  const Value result = log_of_about_twice(size, size + x * x / (1 + sqrt(1 + x * x)));
+  return select(eq(x, 0), x, select(x < 0, -result, result));
+}
+
+Value real_acosh(Value x) { return log_of_about_twice(x, x - 1 + sqrt(x - 1) * sqrt(x + 1)); }
+
+Value real_atanh(Value x) { return (real_log1p(x) - real_log1p(-x)) * 0.5; }
+
 }  // namespace
 
 Value Operand::beside(const Operand& other) const {
   return value_ ? value_ : like(other.value_, number_);
 }
 
-Value unary(Prim prim, Value x) { return x.builder().add(prim, x.type(), {x}); }
+Value unary(Prim prim, Value x) {
+  // XLA's own log1p adds two products, and the loop around it decides which of them is rounded.
+  if (is_float(x.dtype())) {
+    if (prim == Prim::kLog1p) return real_log1p(x);
+    if (prim == Prim::kAsinh) return real_asinh(x);
+    if (prim == Prim::kAcosh) return real_acosh(x);
+    if (prim == Prim::kAtanh) return real_atanh(x);
+  }
+  return x.builder().add(prim, x.type(), {x});
+}
 
 Value binary(Prim prim, const Operand& a, const Operand& b) {
   const Values operands = aligned(a, b);

@@ -9,7 +9,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
-from torch_torus import _C
+from torch_torus import _C, _platforms
 from torch_torus._compile import lines, purity, rewrite
 from torch_torus._compile.sizes import Bounds, ChangingSizes
 
@@ -28,6 +28,10 @@ def _region(options: Mapping[str, object]) -> _C.Region:
         if not isinstance(value, bool | int | float | str):
             raise TypeError(f"{name} must be a bool, a number or a string, but got {value!r}")
         flags[name] = str(value) if isinstance(value, float) else value
+    # A list of the user's would take the place of the one that right answers depend on.
+    passes = "xla_disable_hlo_passes"
+    if passes in flags and (ours := _platforms.choose().xla_flags.get(passes)):
+        flags[passes] = f"{flags[passes]},{ours}"
     return _C.Region(dict(sorted(flags.items())))
 
 

@@ -1,0 +1,151 @@
+#include "ir/fences.h"
+
+#include <algorithm>
+#include <map>
+
+#include "ir/math.h"
+
+namespace torus::ir {
+namespace {
+
+/// What a value depends on. Each kind includes those before it.
+enum class Dependence : uint8_t { kConstants, kScalars, kTensors };
+
+/// Whether `node` ends in arithmetic that a compiler could merge with what follows.
+bool is_open_ended(const Graph& graph, const Node& node) {
+  using enum Prim;
+  const auto operand = [&] { return graph.type_of(node.operands[0]); };
+  switch (node.prim) {
+    case kAcos:
+    case kAcosh:
+    case kAsin:
+    case kAsinh:
+    case kAtan:
+    case kAtan2:
+    case kAtanh:
+    case kCos:
+    case kDigamma:
+    case kDivide:
+    case kErf:
+    case kErfc:
+    case kErfInv:
+    case kExp:
+    case kExpm1:
+    case kLgamma:
+    case kLog:
+    case kLog1p:
+    case kMultiply:
+    case kPower:
+    case kRsqrt:
+    case kSin:
+    case kSinh:
+    case kSqrt:
+    case kTan:
+    case kTanh:
+      return true;
+    case kAbs:
+      return is_complex(operand().dtype);
+    case kConvert:  // A product with a converted mask would become a select, which drops NaN.
+      return !is_inexact(operand().dtype);
+    case kDot:  // An outer product becomes a plain one.
+      return operand().dims.back() == 1;
+    case kReduce:
+      return std::ranges::count(node.regions[0]->nodes, kMultiply, &Node::prim) > 0;
+    default:
+      return false;
+  }
+}
+
+/// Whether a constant in this place would be regrouped with another, or inverted.
+bool must_hide_constant(Prim prim, size_t position) {
+  return prim == Prim::kAdd || prim == Prim::kSubtract || (prim == Prim::kDivide && position == 1);
+}
+
+bool writes_in_place(Prim prim) {
+  return prim == Prim::kDynamicUpdateSlice || prim == Prim::kScatter;
+}
+
+class Fencer {
+ public:
+  explicit Fencer(const Graph& graph)
+      : graph_(graph),
+        gives_mask_(!graph.results.empty() &&
+                    graph.type_of(graph.results[0]).dtype == DType::kBool) {}
+
+  Graph run() {
+    for (const Node& node : graph_.nodes) {
+      dependences_.push_back(dependence_of(node));
+      made_.push_back(copy(node));
+      if (!is_open_ended(graph_, node)) continue;
+      for (Value& result : made_.back()) result = pinned(result);
+    }
+    // The compiler would work out a function of a constant result itself, with other roundings.
+    Values results;
+    for (const Use use : graph_.results) results.push_back(unless_constant(use));
+    return builder_.finish(results, /*keep_parameters=*/true);
+  }
+
+ private:
+  Dependence dependence_of(const Node& node) const {
+    if (node.prim == Prim::kParameter) return Dependence::kTensors;
+    const bool hidden = node.prim == Prim::kScalar || is_open_ended(graph_, node);
+    Dependence most = hidden ? Dependence::kScalars : Dependence::kConstants;
+    for (const Use use : node.operands) most = std::max(most, dependences_[use.node]);
+    return most;
+  }
+
+  Values copy(const Node& node) {
+    if (node.prim == Prim::kParameter) return {builder_.parameter(node.types[0], 0)};
+    if (node.prim == Prim::kScalar) return {builder_.scalar(node.types[0].dtype, {})};
+    Values operands;
+    for (const Use use : node.operands) {
+      const size_t position = operands.size();
+      Value operand = must_hide_constant(node.prim, position) ? unless_constant(use) : made(use);
+      if (writes_in_place(node.prim) && position > 0 &&
+          dependences_[use.node] == Dependence::kTensors) {
+        operand = unary(Prim::kBarrier, operand);
+      }
+      // A later select of the same two operands would become a maximum, which flushes denormals.
+      if (node.prim == Prim::kCompare && position == 0 && gives_mask_) operand = pinned(operand);
+      operands.push_back(operand);
+    }
+    Regions regions = node.regions;
+    // The other regions are of scalars, and compilers recognize them by their exact form.
+    if (node.prim == Prim::kWhile) regions[1] = std::make_shared<const Graph>(fenced(*regions[1]));
+    return builder_.add(node.prim, node.types, operands, node.attributes, std::move(regions));
+  }
+
+  Value made(Use use) const { return made_[use.node][use.result]; }
+
+  Value unless_constant(Use use) {
+    return dependences_[use.node] == Dependence::kConstants ? pinned(made(use)) : made(use);
+  }
+
+  Value pinned(Value x) {
+    // Nothing is computed in the 8-bit floats.
+    return x.dtype() < DType::kF16 ? x : x + hidden_zero(x.dtype());
+  }
+
+  Value hidden_zero(DType dtype) {
+    Value& zero = zeros_[dtype];
+    if (zero) return zero;
+    if (is_complex(dtype)) {
+      const Value part = hidden_zero(real_type(dtype));
+      return zero = complex(part, part);
+    }
+    return zero = unary(Prim::kBarrier, builder_.constant(dtype, -0.0));
+  }
+
+  const Graph& graph_;
+  const bool gives_mask_;
+  Builder builder_;
+  std::vector<Values> made_;
+  std::vector<Dependence> dependences_;
+  std::map<DType, Value> zeros_;
+};
+
+}  // namespace
+
+Graph fenced(const Graph& graph) { return Fencer(graph).run(); }
+
+}  // namespace torus::ir
