@@ -59,7 +59,6 @@ def main(job: dict[str, Any]) -> None:
     if job["work"] is None:
         return print("{}", file=replies)
     torch.manual_seed(0)
-    torch.set_float32_matmul_precision("highest")
     timed = call(job["front_end"], call(job["work"]))
     answers = [timed.step() for _ in range(WARM_UP_STEPS)]
     timed.wait()

@@ -20,7 +20,7 @@ from torch_torus import _tpu_compiler  # noqa: E402
 def pytest_addoption(parser):
     parser.addoption("--full-size", action="store_true", help="pretrained models, and every job")
     parser.addoption("--tpu-compiler", action="store_true", help="only the tests that need libtpu")
-    parser.addoption("--programs", type=int, default=8, help="random programs of aliases")
+    parser.addoption("--programs", type=int, default=8, help="scales the random programs")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -49,8 +49,7 @@ def pytest_configure(config):
 def fresh_device():
     torch.manual_seed(0)
     torch.tpu.reset_stats()
-    with torch.tpu.precision(torch.tpu.Precision.HIGHEST):
-        yield
+    yield
     torch.tpu.synchronize()  # A late error belongs to the test that caused it.
 
 

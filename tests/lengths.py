@@ -114,8 +114,6 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_flush_denormal(True)  # As XLA does. They slow the CPU down.
     model, batch, _ = getattr(models, name)(size == "full")
-    if device == "tpu" and torch.tpu.get_device_name() != "XLA cpu":
-        torch.set_float32_matmul_precision("highest")
     results = globals()[work](model.to(device).eval(), batch, device, size == "full")
     report = str(torch.tpu.report()) if device == "tpu" else ""
     print(json.dumps({"results": results, "compiles": COUNTS, "report": report}))

@@ -190,7 +190,6 @@ def lightning_sharded(device, folder):
 
 if __name__ == "__main__":
     device, folder, *names = sys.argv[1:]
-    torch.set_float32_matmul_precision("highest")
     for name in names:
         result = globals()[name](device, f"{folder}/{name}")
         torch.save(result, Path(folder, f"{name}.pt"))

@@ -133,8 +133,5 @@ def run(name, full_size, device, imposed_gates):
 
 if __name__ == "__main__":
     name, size, device, file, *checked = sys.argv[1:]
-    # The CPU plugin is exact whatever the precision, so it can run the programs of a TPU's default.
-    if device == "tpu" and torch.tpu.get_device_name() != "XLA cpu":
-        torch.set_float32_matmul_precision("highest")
     gates = torch.load(checked[0])["gates"] if checked else None
     torch.save(run(name, size == "full", device, gates), file)

@@ -192,10 +192,24 @@ def test_planning_a_function_leaves_its_arguments_alone_and_gives_advice():
     assert fast.memory["parameters"] == sum(each.nbytes for each in model.parameters())
     assert fast.step_seconds < slow.step_seconds and 0 < fast.flop_utilization < 1
     advice = {each.kind: each for each in fast.advice}
-    assert advice.keys() == {"head_size", "tiles", "bfloat16"}
+    assert advice.keys() == {"head_size", "tiles", "precision", "bfloat16"}
     assert "size 64" in advice["head_size"].text and "1030" in advice["tiles"].text
     assert advice["tiles"].line == step.__code__.co_firstlineno + 3
     assert all(0 < each.gain_seconds < fast.step_seconds for each in fast.advice)
+
+
+def test_the_advice_on_precision_gains_what_it_says():
+    def step(weight):
+        (torch.randn(4096, 4096, device="tpu") @ weight).sum().item()
+
+    weight = torch.empty(4096, 4096, device="tpu")
+    exact = torch.tpu.plan(step, weight, target="v6e", compile=False)
+    with torch.tpu.precision(torch.tpu.Precision.DEFAULT):
+        coarse = torch.tpu.plan(step, weight, target="v6e", compile=False)
+    (advice,) = (each for each in exact.advice if each.kind == "precision")
+    assert "6 passes" in advice.text and 'set_float32_matmul_precision("medium")' in advice.text
+    assert advice.gain_seconds == pytest.approx(exact.step_seconds - coarse.step_seconds, rel=0.2)
+    assert "precision" not in {each.kind for each in coarse.advice}
 
 
 def test_a_rehearsal_never_replaces_a_checkpoint(tmp_path):

@@ -125,8 +125,45 @@ def test_the_variable_emulates_and_pytorchs_setting_chooses_the_level():
     """
     lines = run_python(code, TORUS_EMULATE_PRECISION=1).stdout.splitlines()
     near = 1 + 2**-10
-    expected = [(2, 1), (2, 1), (2 + 2**-8, near), (2 * near**2, near)]
+    expected = [(2 * near**2, near), (2, 1), (2 + 2**-8, near), (2 * near**2, near)]
     assert [tuple(map(float, line.split())) for line in lines] == expected
+
+
+# Each line is run after those above it, and is followed by the passes that products then take.
+SETTINGS = {
+    "plain": [
+        ("", 6),
+        ("torch.backends.cudnn.allow_tf32 = True", 6),
+        ("torch.backends.cuda.matmul.allow_tf32 = True", 3),
+        ("torch.backends.cuda.matmul.allow_tf32 = False", 6),
+        ("torch.backends.fp32_precision = 'tf32'", 3),
+        ("torch.set_float32_matmul_precision('medium')", 1),
+        ("torch.set_float32_matmul_precision('high')", 3),
+        ("torch.set_float32_matmul_precision('highest')", 6),
+    ],
+    "xla": [
+        ("import torch_torus.compat; torch_torus.compat.enable_xla(); import torch_xla", 1),
+        ("assert torch_xla.backends.get_mat_mul_precision() == 'default'", 1),
+        ("torch.backends.cuda.matmul.allow_tf32 = True", 1),
+        ("torch.set_float32_matmul_precision('highest')", 6),
+        ("torch_xla.backends.set_mat_mul_precision('high')", 3),
+    ],
+}
+
+
+@pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
+def test_matmuls_and_convolutions_follow_the_settings(settings):
+    code = f"""
+        import torch
+        near = 1 + 2**-10
+        passes = {{1: 1, 1 + 2**-9: 3, near**2: 6}}
+        x = torch.full((1, 1, 1, 1), near).to("tpu")
+        for line, _ in {settings}:
+            exec(line)
+            print(passes[(x @ x).item()], passes[torch.conv2d(x, x).item()])
+    """
+    lines = run_python(code, TORUS_EMULATE_PRECISION=1).stdout.splitlines()
+    assert lines == [f"{passes} {passes}" for _, passes in settings]
 
 
 @pytest.fixture
@@ -135,7 +172,7 @@ def programs_of_products(tmp_path):
         import torch
         x = torch.randn(32, 32).to("tpu")
         (x @ x).cpu()
-        for level in "high", "highest":
+        for level in "medium", "high":
             torch.set_float32_matmul_precision(level)
             (x[None] @ x[None]).cpu()
         one = torch.ones((), device="tpu")

@@ -73,7 +73,7 @@ def run_here(output, *overrides):
 
 @pytest.fixture(scope="module")
 def finished(folder):
-    with contextlib.chdir(folder), torch.tpu.precision(torch.tpu.Precision.HIGHEST):
+    with contextlib.chdir(folder):
         assert run_here(folder / "finished") == 0
     return folder / "finished"
 

@@ -186,6 +186,5 @@ def run(name, device):
 
 if __name__ == "__main__":
     device, folder, *names = sys.argv[1:]
-    torch.set_float32_matmul_precision("highest")
     for name in names:
         torch.save(run(name, device), Path(folder) / f"{name}-{device}.pt")

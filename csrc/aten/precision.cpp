@@ -2,22 +2,18 @@
 
 #include <ATen/Context.h>
 
+#include <algorithm>
+#include <atomic>
+
 #include "aten/backend.h"
 
 namespace torus::aten {
 namespace {
 
-// On a TPU, float32 products take the one-pass path unless the user has chosen a precision.
-ir::Precision chosen_precision() {
-  if (const auto chosen = switches().precision.load()) return *chosen;
-  switch (at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL)) {
-    case at::Float32Precision::IEEE:
-      return ir::Precision::kHighest;
-    case at::Float32Precision::TF32:
-      return ir::Precision::kHigh;
-    default:
-      return ir::Precision::kDefault;
-  }
+std::atomic<ir::Precision> precision_if_unset = ir::Precision::kHighest;
+
+at::Float32Precision matmul_setting(at::Float32Backend backend) {
+  return at::globalContext().float32Precision(backend, at::Float32Op::MATMUL);
 }
 
 ir::Precision emulated_if_asked() {
@@ -28,6 +24,21 @@ ir::Precision emulated_if_asked() {
 }
 
 }  // namespace
+
+// `float32MatmulPrecision` would raise once PyTorch's old and new switches have both been used.
+// Only the CPU's switch tells "medium" from "high", and `allow_tf32` sets only CUDA's.
+ir::Precision chosen_precision() {
+  using enum at::Float32Precision;
+  if (const auto chosen = switches().precision.load()) return *chosen;
+  const at::Float32Precision of_cpu = matmul_setting(at::Float32Backend::MKLDNN);
+  if (of_cpu == BF16) return ir::Precision::kDefault;
+  if (of_cpu == TF32) return ir::Precision::kHigh;
+  const ir::Precision most = of_cpu == IEEE ? ir::Precision::kHighest : precision_if_unset.load();
+  const bool allows_tf32 = matmul_setting(at::Float32Backend::CUDA) == TF32;
+  return allows_tf32 ? std::min(most, ir::Precision::kHigh) : most;
+}
+
+void set_precision_if_unset(ir::Precision level) { precision_if_unset = level; }
 
 ir::Precision float32_precision(const ops::Lowering& /*lowering*/) { return emulated_if_asked(); }
 

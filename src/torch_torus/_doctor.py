@@ -73,8 +73,7 @@ def _program() -> str:
         x = torch.linspace(-1, 1, 64).view(8, 8).to(device).requires_grad_()
         return torch.autograd.grad((x @ x).tanh().sum(), x)[0].cpu()
 
-    with tpu.precision(tpu.Precision.HIGHEST):
-        error = (gradient("tpu") - gradient("cpu")).abs().max().item()
+    error = (gradient("tpu") - gradient("cpu")).abs().max().item()
     if not error < 1e-4:
         raise RuntimeError(
             f"a gradient differs from the CPU's by {error}. Run `torus cache clear`, and unset "

@@ -86,7 +86,6 @@ def comparison(model_type, file):
 def main(device, folder):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    torch.set_float32_matmul_precision("highest")
 
     def run(model_type):
         started = time.monotonic()

@@ -27,7 +27,7 @@ def run(case, limit=None):
     started = time.monotonic()
     torch.tpu.reset_stats()
     # Samples differ in size, so whether they were padded would depend on the cases before.
-    with warnings.catch_warnings(), torch.tpu.precision(torch.tpu.Precision.HIGHEST), exact_sizes():
+    with warnings.catch_warnings(), exact_sizes():
         warnings.simplefilter("ignore")
         try:
             problems, compared = SUITES[prefix].check(name, variant, limit)

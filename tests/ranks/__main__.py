@@ -75,7 +75,6 @@ parser.add_argument("--threads", type=int)
 parser.add_argument("programs", nargs="+")
 options = parser.parse_args()
 faulthandler.enable()
-torch.set_float32_matmul_precision("highest")
 found = {name: find(name) for name in options.programs}
 if options.threads:
     as_threads(found, options.folder, options.threads)

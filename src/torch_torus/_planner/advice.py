@@ -1,6 +1,7 @@
 """Changes to a model that a TPU would reward, each with an estimate of its gain."""
 
 import collections
+import re
 from collections.abc import Callable, Iterator
 
 from torch_torus._planner.record import Op, Product, Record
@@ -10,6 +11,7 @@ from torch_torus._planner.timing import Device, Run, rounded_up
 _LANES = 128
 _SMALLEST_GAIN = 0.005
 _MOST_LINES = 3
+_ALWAYS_EXACT = re.compile("linalg|solve|cholesky|geqrf|ormqr")
 
 
 def _head_size(op: Op) -> int | None:
@@ -58,15 +60,28 @@ def _tiles(runs: list[Run], device: Device) -> Iterator[tuple[str, str, int, flo
             )
 
 
+def _in_one_pass(device: Device) -> Callable[[Product], float]:
+    return lambda product: device.product_seconds(product._replace(passes=1), device.tile)
+
+
+def _passes(runs: list[Run], device: Device) -> Iterator[tuple[str, str, int, float]]:
+    for run in runs:
+        passes = max((each.passes for each in run.op.products if each.dtype == "f32"), default=1)
+        if passes > 1 and not _ALWAYS_EXACT.search(run.op.name):
+            text = (
+                f"Products in float32 take {passes} passes of the matrix unit. After "
+                'torch.set_float32_matmul_precision("medium") they take one, with operands rounded '
+                "to bfloat16."
+            )
+            yield "precision", text, run.place, _gain(run, device, _in_one_pass(device))
+
+
 def _float32(runs: list[Run], device: Device) -> Iterator[tuple[str, str, int, float]]:
     text = (
         'Products run in float32. Under torch.autocast("tpu") they take bfloat16, which moves half '
         "the bytes, in one pass of the matrix unit."
     )
-
-    def in_one_pass(product: Product) -> float:
-        return device.product_seconds(product._replace(passes=1), device.tile)
-
+    in_one_pass = _in_one_pass(device)
     for run in runs:
         if any(product.dtype == "f32" for product in run.op.products):
             operands = run.op.input_bytes / device.memory_rate / 2
@@ -78,7 +93,7 @@ def advise(record: Record, runs: list[Run], device: Device) -> list[Advice]:
     if not device.target.is_tpu:
         return []
     gains: dict[tuple[str, str], dict[int, float]] = collections.defaultdict(dict)
-    for adviser in _heads, _tiles, _float32:
+    for adviser in _heads, _tiles, _passes, _float32:
         for kind, text, place, seconds in adviser(runs, device):
             gains[kind, text][place] = gains[kind, text].get(place, 0) + seconds
 

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from torch_torus import _targets, _tpu_compiler
+from torch_torus import _C, _targets, _tpu_compiler
 from torch_torus._planner import analysis
 from torch_torus._planner.record import Failure, PlanError, Record, Request
 from torch_torus._planner.report import Plan
@@ -104,7 +104,8 @@ def make_plans(
 
     plans = []
     for target in targets:
-        record = _rehearse(Request(work, target, steps, timeout, list(search_path)))
+        request = Request(work, target, steps, timeout, list(search_path), _C.chosen_precision())
+        record = _rehearse(request)
         sources = [_tpu_compiler.Source(x.labelled, x.options, x.text) for x in record.programs]
         verdicts = (
             _tpu_compiler.compile_all(sources, target, save_cache) if target in compiled else None

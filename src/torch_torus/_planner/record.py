@@ -20,6 +20,8 @@ class Request:
     steps: int
     timeout: float
     search_path: list[str]
+    precision: int
+    """The caller's level for float32 products."""
 
 
 class Failure(NamedTuple):

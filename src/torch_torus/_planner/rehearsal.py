@@ -215,6 +215,7 @@ def main(folder: Path) -> NoReturn:
     _runtime.open_runtime(dry_run=True)
     _C.set_memory_limit(0, 1 << 62)  # What does not fit is reported, and not raised.
     _C.set_check_nans(False)
+    _C.set_precision_if_unset(request.precision)
     _C.hollow_large_host_tensors()
 
     rehearsal = Rehearsal(request, folder / "answer")

@@ -65,5 +65,6 @@ def install() -> None:
     _adapt_moves()
     _adapt_autocast()
     _adapt_process_groups()
+    _C.set_precision_if_unset(tpu.Precision.DEFAULT.value)  # PyTorch/XLA makes one pass.
     if not os.environ.get("TORUS_EAGER_MODE"):
         _modes.set_mode("lazy")

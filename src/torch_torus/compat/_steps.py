@@ -17,7 +17,6 @@ from torch_torus.tpu._loader import map_batch
 counters: collections.Counter[str] = collections.Counter()
 _closures: list[tuple[Callable[..., object], Sequence[Any]]] = []
 _PRECISIONS = ("default", "high", "highest")
-_precision = "default"
 
 
 def device(index: int | None = None) -> torch.device:
@@ -144,15 +143,13 @@ def set_rng_state(seed: int, device: object = None) -> None:
 
 
 def set_mat_mul_precision(precision: str) -> None:
-    global _precision
     if precision not in _PRECISIONS:
         raise ValueError(f"The precision must be one of {_PRECISIONS}, but is {precision!r}.")
     _C.exchange_precision(_PRECISIONS.index(precision))
-    _precision = precision
 
 
 def get_mat_mul_precision() -> str:
-    return _precision
+    return _PRECISIONS[_C.chosen_precision()]
 
 
 def optimization_barrier_(tensors: Sequence[torch.Tensor]) -> None:

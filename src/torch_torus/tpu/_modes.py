@@ -24,11 +24,17 @@ class EagerMode(enum.Enum):
 
 
 class Precision(enum.Enum):
-    """How many bfloat16 passes a TPU spends on a float32 matmul or convolution: 1, 3 or 6."""
+    """How many bfloat16 passes a TPU spends on a float32 matmul or convolution.
+
+    The names are XLA's.
+    """
 
     DEFAULT = 0
+    """One, as for "medium"."""
     HIGH = 1
+    """Three."""
     HIGHEST = 2
+    """Six, which is what Torus makes unless it is told otherwise."""
 
 
 def get_mode() -> EagerMode:
