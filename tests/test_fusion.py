@@ -8,6 +8,7 @@ import slice_writes
 import torch
 import torch.nn.functional as F
 from support import assert_matches_cpu, exact_sizes, run_python
+from torch.tpu.ops import stablehlo_op
 
 from torch_torus import _platforms
 
@@ -86,6 +87,25 @@ def test_each_op_rounds_its_result(function, a, b, compiled, fresh_compiler):
         return run(*(torch.full((2,), float(x)).to(device) for x in (a, b)))
 
     assert_matches_cpu(program, **EXACT)
+
+
+def test_a_kernel_is_fenced_from_the_ops_around_it():
+    whole, part = "tensor<5xf32>", "tensor<4xf32>"
+    shift = stablehlo_op(f"""func.func @main(%x: {whole}, %y: {part}) -> tensor<1x5xf32> {{
+      %i = stablehlo.constant dense<1> : tensor<i32>
+      %z = stablehlo.dynamic_update_slice %x, %y, %i : ({whole}, {part}, tensor<i32>) -> {whole}
+      %r = stablehlo.reshape %z : ({whole}) -> tensor<1x5xf32>
+      return %r : tensor<1x5xf32>
+    }}""")
+    square = stablehlo_op(f"""func.func @main(%x: {whole}) -> {whole} {{
+      %y = stablehlo.multiply %x, %x : {whole}
+      return %y : {whole}
+    }}""")
+    x = torch.arange(5.0).to("tpu") + 1
+    x = shift(x, x[:-1])
+    assert x.tolist() == [[1, 1, 2, 3, 4]]
+    a, b = (torch.full((5,), 4097.0).to("tpu") for _ in "ab")
+    assert (square(a) - square(b)).tolist() == [0] * 5
 
 
 def test_the_users_list_of_passes_adds_to_ours(fresh_compiler):

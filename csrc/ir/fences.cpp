@@ -61,8 +61,10 @@ bool must_hide_constant(Prim prim, size_t position) {
   return prim == Prim::kAdd || prim == Prim::kSubtract || (prim == Prim::kDivide && position == 1);
 }
 
-bool writes_in_place(Prim prim) {
-  return prim == Prim::kDynamicUpdateSlice || prim == Prim::kScatter;
+/// Whether this operand may be read while another is written in place.
+bool is_read_during_write(Prim prim, size_t position) {
+  if (prim == Prim::kCall) return true;
+  return (prim == Prim::kDynamicUpdateSlice || prim == Prim::kScatter) && position > 0;
 }
 
 class Fencer {
@@ -76,12 +78,14 @@ class Fencer {
     for (const Node& node : graph_.nodes) {
       dependences_.push_back(dependence_of(node));
       made_.push_back(copy(node));
-      if (!is_open_ended(graph_, node)) continue;
-      for (Value& result : made_.back()) result = pinned(result);
+      for (Value& result : made_.back()) {
+        if (is_open_ended(graph_, node)) result = pinned(result);
+        if (node.prim == Prim::kCall) result = unary(Prim::kBarrier, result);
+      }
     }
     // The compiler would work out a function of a constant result itself, with other roundings.
     Values results;
-    for (const Use use : graph_.results) results.push_back(unless_constant(use));
+    for (const Use use : graph_.results) results.push_back(pinned_if_constant(use));
     return builder_.finish(results, /*keep_parameters=*/true);
   }
 
@@ -100,8 +104,8 @@ class Fencer {
     Values operands;
     for (const Use use : node.operands) {
       const size_t position = operands.size();
-      Value operand = must_hide_constant(node.prim, position) ? unless_constant(use) : made(use);
-      if (writes_in_place(node.prim) && position > 0 &&
+      Value operand = must_hide_constant(node.prim, position) ? pinned_if_constant(use) : made(use);
+      if (is_read_during_write(node.prim, position) &&
           dependences_[use.node] == Dependence::kTensors) {
         operand = unary(Prim::kBarrier, operand);
       }
@@ -117,7 +121,7 @@ class Fencer {
 
   Value made(Use use) const { return made_[use.node][use.result]; }
 
-  Value unless_constant(Use use) {
+  Value pinned_if_constant(Use use) {
     return dependences_[use.node] == Dependence::kConstants ? pinned(made(use)) : made(use);
   }
 

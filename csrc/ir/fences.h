@@ -14,6 +14,8 @@ namespace torus::ir {
 ///   into this one instead, which rounds as the product alone does.
 /// - **A write in place reads nothing of its target.** What is written, and where, comes through a
 ///   barrier, and so is complete in a buffer of its own before the write starts.
+///
+/// A user's kernel could hold either hazard, and gets barriers on both sides.
 Graph fenced(const Graph& graph);
 
 }  // namespace torus::ir

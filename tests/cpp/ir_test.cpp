@@ -23,6 +23,25 @@ TEST(Fragment, PrintsOnlyWhatItsResultsNeed) {
   EXPECT_EQ(fragment->operation_count, 1);
 }
 
+TEST(Fragment, FencesAProductAndAnUpdateButNotIntegers) {
+  const auto barriers = [](DType dtype, const Body& body) {
+    const std::string text = fragment_of("op", {{dtype, {4}}, {dtype, {4}}}, body)->text;
+    int count = 0;
+    for (size_t at = 0; (at = text.find("optimization_barrier", at + 1)) != std::string::npos;) {
+      ++count;
+    }
+    return count;
+  };
+  const Body cube = [](const Values& x) { return Values{x[0] * x[1] * x[1]}; };
+  const Body write = [](const Values& x) {
+    const Value start = x[0].builder().integer(DType::kI32, 1);
+    return Values{update_at(x[0], 0, start, narrow(x[1], 0, 0, 3))};
+  };
+  EXPECT_EQ(barriers(DType::kF32, cube), 1);
+  EXPECT_EQ(barriers(DType::kI32, cube), 0);
+  EXPECT_EQ(barriers(DType::kI32, write), 1);
+}
+
 TEST(Builder, CastsAHostScalarOnTheHost) {
   Builder builder;
   const Value number = builder.scalar(DType::kF64, {});
