@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/fences.h"
 #include "ir/function.h"
 
 namespace torus::ir {
@@ -103,8 +104,9 @@ Fragment::Fragment(std::string name, const Graph& graph, std::vector<Check> test
   }
   if (!checks.empty()) results.pop_back();
 
-  const Printer printer(graph, "%v");
-  text = str("(", printer.arguments(), ") -> (", printer.types(graph.results), ") {\n",
+  const Graph printed = fenced(graph);
+  const Printer printer(printed, "%v");
+  text = str("(", printer.arguments(), ") -> (", printer.types(printed.results), ") {\n",
              printer.body("  ", "func.return"), "}\n");
 
   digest = Digest::of(str(op_name, parameters.size(), ' ', checks.size(), text));
