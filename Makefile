@@ -8,8 +8,8 @@ TPU_COMPILER_CHECKS := \
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 .PHONY: build demo test test-models conformance conformance-compile architectures test-aliasing \
-    test-sanitizers test-packaging test-plans test-xla test-libraries \
-    test-distributed test-titan test-training test-manifests \
+    test-sanitizers test-packaging test-plans test-xla test-libraries test-growth \
+    test-slice-writes test-distributed test-titan test-training test-manifests \
     test-tpu-compiler $(TPU_COMPILER_CHECKS) require-libtpu \
     bench bench-embeddings bench-distributed lint lint-python lint-cpp format clean
 
@@ -45,10 +45,17 @@ conformance-compile: build $(VENV)/.dev-installed
 architectures: build $(VENV)/.dev-installed
 	PYTHONPATH=tests TORUS_PLATFORM=$${TORUS_PLATFORM:-cpu} python -m architectures $(ARGS)
 
+test-growth: build $(VENV)/.dev-installed
+	TORUS_PLATFORM=$${TORUS_PLATFORM:-cpu} TORUS_CACHE_SIZE=0 python tests/many_programs.py
+
 test-aliasing: build $(VENV)/.dev-installed
 	XLA_FLAGS=--xla_backend_optimization_level=0 \
 	    $(VENV)/bin/pytest -q --numprocesses 2 tests/test_aliasing.py \
 	    tests/test_padding.py::test_random_programs --programs 100
+
+# 20,000 random programs of slice writes. ARGS takes --resume, and --seeds FROM TO.
+test-slice-writes: build $(VENV)/.dev-installed
+	PYTHONPATH=tests TORUS_PLATFORM=$${TORUS_PLATFORM:-cpu} python -m slice_writes $(ARGS)
 
 test-sanitizers: $(VENV)/.dev-installed build
 	tests/sanitizers/run address
@@ -68,7 +75,8 @@ test-xla: build $(VENV)/.dev-installed build/peers/.installed
 
 # The libraries' tests with a diffusion pipeline, and SmolLM2 behind transformers' server.
 test-libraries: build $(VENV)/.dev-installed
-	$(VENV)/bin/pytest -q tests/test_libraries.py tests/serving/check_server.py --full-size
+	$(VENV)/bin/pytest -q tests/test_libraries.py tests/test_cpu_programs.py \
+	    tests/serving/check_server.py --full-size
 
 test-distributed: build $(VENV)/.dev-installed
 	$(VENV)/bin/pytest -q tests/test_distributed.py --full-size

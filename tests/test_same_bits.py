@@ -50,8 +50,9 @@ def test_the_first_forward_after_loading_is_like_the_next(load):
     assert programs_loaded() == programs
 
 
-def test_a_resumed_run_has_the_bits_of_the_unbroken_one():
-    batches = torch.randint(256, (6, 2, 24))
+@pytest.mark.parametrize("lengths", [[24] * 6, [24, 31, 17, 29, 20, 27]], ids=["fixed", "marked"])
+def test_a_resumed_run_has_the_bits_of_the_unbroken_one(lengths):
+    batches = [torch.randint(256, (2, length)) for length in lengths]
 
     def start(seed):
         torch.manual_seed(seed)
@@ -62,7 +63,10 @@ def test_a_resumed_run_has_the_bits_of_the_unbroken_one():
     def train(model, optimizer, steps):
         losses = []
         for batch in batches[steps]:
-            tokens = batch.to("tpu").clamp(min=1)
+            tokens = batch.to("tpu")
+            if len(set(lengths)) > 1:
+                torch.tpu.mark_dynamic(tokens, 1)
+            tokens = tokens.clamp(min=1)
             loss = model(tokens, labels=tokens, use_cache=False).loss
             loss.backward()
             optimizer.step()

@@ -2,6 +2,8 @@
 
 #include <c10/util/Exception.h>
 
+#include <set>
+
 #include "aten/errors.h"
 #include "engine/fork.h"
 
@@ -57,9 +59,12 @@ c10::DeviceIndex resolve_device(c10::DeviceIndex index) {
 }
 
 void warn_at(engine::Site site, const std::string& message) {
-  const engine::Site::Location& location = site.location();
-  c10::warn(c10::Warning(c10::UserWarning(), {"", location.file.c_str(), location.line}, message,
-                         /*verbatim=*/true));
+  // PyTorch shows a warning later, and keeps only a pointer to its file's name.
+  thread_local std::set<std::string> files;
+  const engine::Site::Location location = site.location();
+  const char* file = files.insert(location.file).first->c_str();
+  c10::warn(
+      c10::Warning(c10::UserWarning(), {"", file, location.line}, message, /*verbatim=*/true));
 }
 
 void warn_of_compiles() {

@@ -27,7 +27,6 @@ class CompiledCall {
   bool depends_on_data() const { return depends_on_data_; }
   /// Of the graph's number and the hints.
   const Digest& digest() const { return digest_; }
-  uint64_t hash() const { return digest_.low; }
   /// Launches the graph, unless it was called by a custom op in another. By now its temporaries
   /// must have died.
   void finish() const;

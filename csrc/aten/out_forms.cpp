@@ -38,7 +38,8 @@ class OutKernel final : public c10::OperatorKernel {
     const Stack outs = arguments.slice(count - functional_.schema().returns().size()).vec();
 
     Stack results = functional_arguments(arguments, outs[0].toTensor());
-    check_overlap(results, outs);
+    check_outs(outs);
+    check_out_overlap(op, arguments, lowering_, has_in_place_form_);
     functional_.redispatchBoxed(c10::DispatchKeySet(DispatchKey::PrivateUse1), &results);
     if (std::ranges::equal(results, outs, [&](const auto& a, const auto& b) {
           return suits(a.toTensor(), b.toTensor());
@@ -72,7 +73,7 @@ class OutKernel final : public c10::OperatorKernel {
     return stack;
   }
 
-  void check_overlap(const Stack& arguments, const Stack& outs) const {
+  void check_outs(const Stack& outs) const {
     const at::Tensor& out = outs[0].toTensor();
     if (lowering_.forbids_overlap) at::assert_no_internal_overlap(out);
     for (size_t i = 1; i < outs.size(); ++i) {
@@ -80,16 +81,6 @@ class OutKernel final : public c10::OperatorKernel {
       TORCH_CHECK_VALUE(
           status != at::MemOverlapStatus::Full && status != at::MemOverlapStatus::Partial,
           functional_.schema().name(), ": the out tensors must not overlap");
-    }
-    const auto check = [&](const c10::IValue& operand) {
-      if (operand.isTensor() && operand.toTensor().defined()) {
-        check_operand_overlap(lowering_, out, operand.toTensor());
-      }
-    };
-    for (const c10::IValue& argument : arguments) {
-      if (argument.isList()) std::ranges::for_each(argument.toListRef(), check);
-      // With `out=self`, it is the in-place form.
-      if (&argument != arguments.data() || !has_in_place_form_) check(argument);
     }
   }
 

@@ -56,13 +56,6 @@ void ask_cpu(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments
 
 }  // namespace
 
-void check_operand_overlap(const ops::Lowering& lowering, const at::Tensor& destination,
-                           const at::Tensor& operand) {
-  if (lowering.forbids_overlap) at::assert_no_overlap(destination, operand);
-  if (lowering.pointwise != ops::Pointwise::kNo)
-    at::assert_no_partial_overlap(destination, operand);
-}
-
 void check_overlap(const Binding& binding, c10::ArrayRef<const at::Tensor*> tensors) {
   const ops::Lowering& lowering = binding.lowering;
   const at::Tensor& destination = *tensors[0];

@@ -14,7 +14,4 @@ void check_overlap(const Binding& binding, c10::ArrayRef<const at::Tensor*> tens
 void check_out_overlap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
                        const ops::Lowering& lowering = {}, bool has_in_place_form = true);
 
-void check_operand_overlap(const ops::Lowering& lowering, const at::Tensor& destination,
-                           const at::Tensor& operand);
-
 }  // namespace torus::aten

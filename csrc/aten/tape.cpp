@@ -35,7 +35,8 @@ std::optional<Signature::Key> Tape::key_for(const IValues& arguments) {
       c10::GradMode::is_enabled()) {
     return std::nullopt;
   }
-  Signature::Key key{Signature::settings(), CompiledCall::current()->hash(),
+  const Digest& call = CompiledCall::current()->digest();
+  Signature::Key key{Signature::settings(), call.low, call.high,
                      static_cast<uint64_t>(current_device()) << 1 | (in_backward() ? 1 : 0)};
   std::unordered_map<const void*, uint64_t> seen(3 * arguments.size());
   for (size_t i = 0; i < arguments.size(); ++i) {

@@ -84,7 +84,7 @@ Fragment::Fragment(std::string name, const Graph& graph, std::vector<Check> test
       checks(std::move(tests)),
       callees(callees_of(graph)),
       products(products_in(graph)),
-      name_hash(Digest::of(op_name).low) {
+      name_hash(mix(1, op_name)) {
   for (const Node& node : graph.nodes) {
     if (node.prim == Prim::kParameter) {
       parameters.push_back(std::make_shared<const Type>(node.types[0]));

@@ -111,8 +111,6 @@ std::string_view name_of(Prim prim);
 /// Where a parameter or a scalar comes from. What `index` counts is the builder's caller's matter.
 struct Source {
   int32_t index = 0;
-  /// Whether a number that does not fit the node's type is an error.
-  bool checked = false;
   /// Applied on the host, in double precision. It may throw to refuse the number.
   double (*transform)(double) = nullptr;
   /// If set, these bits are the number. It is an argument only so that programs can be shared.

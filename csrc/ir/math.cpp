@@ -122,13 +122,6 @@ Value convert(Value x, DType dtype) {
   return raw_convert(x, dtype);
 }
 
-Value convert_checked(Value x, DType dtype) {
-  if (!is_host_scalar(x)) return convert(x, dtype);
-  Source source = x.node().source;
-  source.checked = true;
-  return x.builder().scalar(dtype, source);
-}
-
 Value derive(Value scalar, DType dtype, double (*transform)(double)) {
   require(is_host_scalar(scalar) && scalar.node().source.transform == nullptr,
           "only a number from the caller can be transformed on the host");

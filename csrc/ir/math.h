@@ -25,8 +25,6 @@ Value select(Value condition, const Operand& a, const Operand& b);
 
 /// Casts as PyTorch does. A host scalar is cast on the host, so its first type never shows.
 Value convert(Value x, DType dtype);
-/// The same, but a host scalar that does not fit `dtype` is an error.
-Value convert_checked(Value x, DType dtype);
 /// A host scalar that is computed from another on the host; see `Source::transform`.
 Value derive(Value scalar, DType dtype, double (*transform)(double));
 /// Reinterprets bits. A narrower type adds a last dimension, and a wider one consumes it.

@@ -8,11 +8,13 @@
 
 #include <cstdlib>
 
+#include "aten/autograd_threads.h"
 #include "aten/backend.h"
 #include "aten/backward.h"
 #include "aten/errors.h"
 #include "aten/fallback_counts.h"
 #include "aten/generator.h"
+#include "aten/precision.h"
 #include "aten/registration.h"
 #include "aten/xla_name.h"
 #include "engine/ahead.h"
@@ -114,16 +116,19 @@ void bind_runtime(py::module_& m) {
       "open",
       [](std::string plugin, pjrt::Options client_options, pjrt::Options xla_flags,
          const std::string& cache_directory, int64_t cache_bytes, std::string plugin_identity,
-         const std::string& dump_directory, const std::string& xprof_directory, bool dry_run) {
-        aten::open({.plugin_path = std::move(plugin),
-                    .client_options = std::move(client_options),
-                    .compiler = {std::move(xla_flags), cache_directory, cache_bytes,
-                                 std::move(plugin_identity), dump_directory, dry_run},
-                    .xprof_directory = xprof_directory});
+         const std::string& dump_directory, const std::string& xprof_directory, bool dry_run,
+         bool cache_is_private) {
+        aten::open(
+            {.plugin_path = std::move(plugin),
+             .client_options = std::move(client_options),
+             .compiler = {std::move(xla_flags), cache_directory, cache_bytes,
+                          std::move(plugin_identity), dump_directory, dry_run, cache_is_private},
+             .xprof_directory = xprof_directory});
       },
       py::arg("plugin"), py::arg("client_options"), py::arg("xla_flags"),
       py::arg("cache_directory"), py::arg("cache_bytes"), py::arg("plugin_identity"),
-      py::arg("dump_directory"), py::arg("xprof_directory"), py::arg("dry_run"), WithoutGil());
+      py::arg("dump_directory"), py::arg("xprof_directory"), py::arg("dry_run"),
+      py::arg("cache_is_private"), WithoutGil());
   m.def("is_open", [] { return aten::open_runtime_or_null() != nullptr; });
   m.def("in_forked_child", engine::in_forked_child);
   m.def("stop_at_exit", [] { thread_local const StopFirstAtExit registered; });
@@ -137,6 +142,8 @@ void bind_runtime(py::module_& m) {
   m.def("unreported_errors", unreported_errors, WithoutGil());
   m.def("upload_ahead_on_this_thread", [] { engine::uploads_ahead() = true; });
   m.def("note_new_data", [](int index) { device(index).note_new_data(); }, WithoutGil());
+  m.def("put_off_autograd_threads", aten::put_off_autograd_threads);
+  m.def("start_autograd_threads", aten::start_autograd_threads);
   m.def("answer_to_xla", aten::answer_to_xla);
   m.def("plugin_attributes", [] { return aten::runtime().client().plugin().attributes(); });
   m.def("device_kind", [](int index) { return device(index).kind(); });
@@ -179,6 +186,9 @@ void bind_switches(py::module_& m) {
   m.def("set_dynamic_shapes", [&](bool on) { switches.dynamic_shapes = on; });
   m.def("set_poison_padding", [&](bool on) { switches.poison_padding = on; });
   m.def("set_allow_fallback", [&](bool allow) { switches.allow_fallback = allow; });
+  m.def("chosen_precision", [] { return static_cast<int>(aten::chosen_precision()); });
+  m.def("set_precision_if_unset",
+        [](int level) { aten::set_precision_if_unset(static_cast<ir::Precision>(level)); });
   m.def("exchange_precision", [&](std::optional<int> level) -> std::optional<int> {
     const auto previous = switches.precision.exchange(
         level ? std::optional(static_cast<ir::Precision>(*level)) : std::nullopt);

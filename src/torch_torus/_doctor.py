@@ -38,6 +38,8 @@ def _cache_state() -> str:
     directory, limit = _settings.cache_directory(), _settings.cache_bytes()
     if limit == 0:
         return "off, since TORUS_CACHE_SIZE is 0"
+    if problem := _cache.secure_default_directory():
+        raise RuntimeError(problem)
     try:
         directory.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=directory, buffering=0) as probe:

@@ -1,9 +1,7 @@
 """The places in PyTorch's Python code that need to know of us, once the device is in use."""
 
 import atexit
-import functools
 import sys
-import threading
 from typing import Any
 
 import torch
@@ -13,7 +11,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from torch_torus import _C, _activation
+from torch_torus import _C
 
 _LAZY = 3
 
@@ -60,24 +58,7 @@ def _print_from_the_host() -> None:
     _tensor_str._tensor_str = format_on_host
 
 
-def _autocast_to_bfloat16_on_every_thread() -> None:
-    # PyTorch keeps the default for each thread, and starts it at float16 for a device like ours.
-    initialize = torch.autocast.__init__
-    prepared = threading.local()
-
-    @functools.wraps(initialize)
-    def with_default(*args: Any, **kwargs: Any) -> None:
-        if not getattr(prepared, "done", False) and not torch.is_autocast_enabled("tpu"):
-            prepared.done = True
-            if threading.get_ident() != _activation.thread:
-                torch.set_autocast_dtype("tpu", torch.bfloat16)
-        initialize(*args, **kwargs)
-
-    torch.autocast.__init__ = with_default  # type: ignore[method-assign]
-
-
 def install() -> None:
-    _autocast_to_bfloat16_on_every_thread()
     atexit.register(_report_unread_errors)
     _confirm_before_saving()
     register_optimizer_step_pre_hook(_confirm_before_step)

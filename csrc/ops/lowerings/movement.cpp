@@ -13,7 +13,7 @@ Value copy(Call& call, Value self, Value source) {
 
 Value fill(Value self, Value filler) {
   require(filler.rank() == 0, "the value must be a scalar");
-  return broadcast_to(convert_checked(filler, self.dtype()), self.dims());
+  return broadcast_to(convert(filler, self.dtype()), self.dims());
 }
 
 Value cat(Values parts, int64_t dim) {

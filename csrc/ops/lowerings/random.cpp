@@ -17,8 +17,8 @@ Value uniform(Call& call, Value self, Value from, Value to) {
     return complex(first, uniform(call, imag(self), from, to));
   }
   const Value u = unit_uniform(call, self.dims(), self.dtype());
-  const Value low = convert_checked(from, u.dtype());
-  const Value high = convert_checked(to, u.dtype());
+  const Value low = convert(from, u.dtype());
+  const Value high = convert(to, u.dtype());
   // Rounding can reach the upper end, which is excluded.
   const Value x = convert(low + u * (high - low), self.dtype());
   return select(eq(x, convert(to, self.dtype())), convert(from, self.dtype()), x);
