@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch_torus._targets import Target
+from torch_torus.tpu._modes import Precision
 from torch_torus.tpu._report import Line
 
 
@@ -20,7 +21,7 @@ class Request:
     steps: int
     timeout: float
     search_path: list[str]
-    precision: int
+    precision: int = Precision.HIGHEST.value
     """The caller's level for float32 products."""
 
 
