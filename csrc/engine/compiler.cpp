@@ -25,7 +25,6 @@ Compiler::Compiler(const pjrt::Client& client, CompilerSettings settings, Stats&
       options_(pjrt::encode_compile_options(settings.xla_flags)),
       keys_(settings.plugin_identity, client.platform_name(),
             client.kind_of(client.devices().at(0)), options_),
-      isolates_writes_(client.platform_name() == "cpu"),
       dry_run_(settings.dry_run),
       dump_directory_(std::move(settings.dump_directory)),
       disk_(std::move(settings.cache_directory), settings.cache_bytes, settings.cache_is_private) {
@@ -45,7 +44,7 @@ void Compiler::check_options(const std::string& options) const {
 }
 
 pjrt::Executable Compiler::compile_now(const Plan& plan) const {
-  return client_.compile(plan.stablehlo(isolates_writes_), options_);
+  return client_.compile(plan.stablehlo(), options_);
 }
 
 Compiler::Found Compiler::find(Plan plan, const std::vector<Site>& sites) {
@@ -159,8 +158,8 @@ std::optional<pjrt::Executable> Compiler::load(const std::string& key) {
 pjrt::Executable Compiler::build(const Program& program) {
   const Plan& plan = program.plan;
   make_room_for(plan);
-  const std::string text = plan.stablehlo(isolates_writes_);
-  const auto labelled = [&] { return plan.stablehlo(isolates_writes_, program.sites); };
+  const std::string text = plan.stablehlo();
+  const auto labelled = [&] { return plan.stablehlo(program.sites); };
   if (!dump_directory_.empty()) {
     require(write_atomically(dump_directory_ / (Digest::of(text).hex() + ".mlir"), labelled()),
             "cannot write to TORUS_DUMP, ", dump_directory_);

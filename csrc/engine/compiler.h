@@ -103,7 +103,6 @@ class Compiler {
   Stats& stats_;
   const std::string options_;
   const CacheKeys keys_;
-  const bool isolates_writes_;
   const bool dry_run_;
   const std::filesystem::path dump_directory_;
   DiskCache disk_;

@@ -53,11 +53,8 @@ std::string location_of(const ir::Fragment& step, Site site) {
 
 class ModulePrinter {
  public:
-  ModulePrinter(const Plan& plan, bool isolate_writes, const std::vector<Site>& sites)
-      : plan_(plan),
-        isolate_writes_(isolate_writes),
-        sites_(sites),
-        arguments_(plan.inputs.size()) {}
+  ModulePrinter(const Plan& plan, const std::vector<Site>& sites)
+      : plan_(plan), sites_(sites), arguments_(plan.inputs.size()) {}
 
   std::string print() {
     const int32_t* operands = plan_.operands.data();
@@ -94,10 +91,6 @@ class ModulePrinter {
   /// `condition`, if any, is the fragment's last scalar.
   void call(size_t step, const ir::Fragment& fragment, const int32_t* slots,
             const std::string& condition = {}) {
-    const bool isolated = isolate_writes_ && fragment.updates_slice &&
-                          fragment.parameters.size() > 1 &&
-                          std::any_of(slots, slots + fragment.parameters.size(),
-                                      [](int32_t slot) { return slot >= 0; });
     Tensors operands;
     for (const TypeRef& type : fragment.parameters) {
       const int32_t slot = *slots++;
@@ -119,11 +112,9 @@ class ModulePrinter {
       statuses_.add(made.names.back(), made.types.back());
       status_of_step_[step] = made.names.back();
     }
-    body_ +=
-        str("  ", made.name_list(), " = func.call @", function(fragment), "(", operands.name_list(),
-            ")", isolated ? " {mhlo.frontend_attributes = {inlineable = \"false\"}}" : "", " : ",
-            operands.type_list(), " -> ", made.type_list(),
-            sites_.empty() ? "" : location_of(fragment, sites_[step]), "\n");
+    body_ += str("  ", made.name_list(), " = func.call @", function(fragment), "(",
+                 operands.name_list(), ") : ", operands.type_list(), " -> ", made.type_list(),
+                 sites_.empty() ? "" : location_of(fragment, sites_[step]), "\n");
   }
 
   void call_guarded(size_t step, const std::vector<Guard>& guards, const int32_t* slots) {
@@ -218,7 +209,6 @@ class ModulePrinter {
   }
 
   const Plan& plan_;
-  bool isolate_writes_;
   const std::vector<Site>& sites_;
   std::vector<std::string> arguments_;
   Tensors results_;
@@ -298,8 +288,8 @@ std::string Plan::name(const std::vector<Site>& sites) const {
   return std::isalpha(text[0]) != 0 ? text : "torus" + text;
 }
 
-std::string Plan::stablehlo(bool isolate_writes, const std::vector<Site>& sites) const {
-  return ModulePrinter(*this, isolate_writes, sites).print();
+std::string Plan::stablehlo(const std::vector<Site>& sites) const {
+  return ModulePrinter(*this, sites).print();
 }
 
 }  // namespace torus::engine

@@ -58,12 +58,8 @@ struct Plan {
 
   /// The module's `main` takes the inputs, and then each step's scalars.
   ///
-  /// XLA's CPU backend can fuse a write to a slice with ops that still read the old contents, and
-  /// then overwrites what they have yet to read. `isolate_writes` keeps such a write out of
-  /// fusions.
-  ///
   /// Given the steps' `sites`, it also has their functions and lines, and the program's name.
-  std::string stablehlo(bool isolate_writes, const std::vector<Site>& sites = {}) const;
+  std::string stablehlo(const std::vector<Site>& sites = {}) const;
 };
 
 /// The step with the most arithmetic in its products, or else with the largest results.

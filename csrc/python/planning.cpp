@@ -69,18 +69,18 @@ int64_t traffic_of(const engine::Plan& plan) {
   return total;
 }
 
-py::dict describe_program(const engine::Program& program, bool isolate_writes) {
+py::dict describe_program(const engine::Program& program) {
   const engine::Plan& plan = program.plan;
   py::list steps;
   for (const ir::FragmentRef& step : plan.steps) steps.append(describe_step(*step));
-  const std::string text = plan.stablehlo(isolate_writes);
+  const std::string text = plan.stablehlo();
   return py::dict("id"_a = Digest::of(text).hex(), "name"_a = program.name, "text"_a = text,
-                  "labelled"_a = plan.stablehlo(isolate_writes, program.sites),
+                  "labelled"_a = plan.stablehlo(program.sites),
                   "options"_a = py::bytes(plan.options), "traffic_bytes"_a = traffic_of(plan),
                   "ops"_a = steps);
 }
 
-py::dict take_rehearsal(bool isolate_writes) {
+py::dict take_rehearsal() {
   const engine::DryRun::Record record = dry_run().take();
   Table<std::pair<uint32_t, bool>> places;
   const auto place_of = [&](engine::Site site) {
@@ -94,8 +94,8 @@ py::dict take_rehearsal(bool isolate_writes) {
   for (const engine::DryRun::Event& event : record.events) {
     std::optional<size_t> program;
     if (event.program) {
-      program = programs.number_of(
-          event.program.get(), [&] { return describe_program(*event.program, isolate_writes); });
+      program =
+          programs.number_of(event.program.get(), [&] { return describe_program(*event.program); });
     }
     std::vector<size_t> origins;
     std::ranges::transform(event.sites, std::back_inserter(origins), place_of);
@@ -114,8 +114,7 @@ py::list take_dry_launches(bool with_text) {
   py::list launches;
   for (const auto& [program, sites, bytes_in_use] : dry_run().take().events) {
     if (!program) continue;
-    launches.append(py::make_tuple(
-        with_text ? program->plan.stablehlo(/*isolate_writes=*/false) : "", bytes_in_use));
+    launches.append(py::make_tuple(with_text ? program->plan.stablehlo() : "", bytes_in_use));
   }
   return launches;
 }
@@ -179,7 +178,7 @@ class TargetCompiler {
 
 void bind_planning(py::module_& m) {
   m.def("take_dry_launches", take_dry_launches, py::arg("with_text"));
-  m.def("take_rehearsal", take_rehearsal, py::arg("isolate_writes"));
+  m.def("take_rehearsal", take_rehearsal);
   m.def("rehearsed_events", [] { return dry_run().event_count(); });
   m.def("set_role", [](const at::Tensor& tensor, int role) {
     aten::contents_of(tensor).set_role(static_cast<engine::Role>(role));

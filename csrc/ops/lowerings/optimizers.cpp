@@ -48,7 +48,7 @@ class Update {
 };
 
 double complement(double x) { return 1 - x; }
-double logarithm(double x) { return std::log(x); }
+double natural_log(double x) { return std::log(x); }
 
 auto adam(bool decoupled) {
   return [decoupled](Call& call, const Values& parameters, const Values& gradients,
@@ -65,7 +65,7 @@ auto adam(bool decoupled) {
 
     // `1 - beta^step` would lose most of its digits in float32.
     const auto correction = [&](Value beta) {
-      return -expm1(u.number(steps.at(0)) * u.derived(beta, logarithm));
+      return -expm1(u.number(steps.at(0)) * u.derived(beta, natural_log));
     };
     const Value start =
         decoupled ? u.weights() * (1 - u.number(rate) * u.number(decay)) : u.weights();

@@ -167,7 +167,7 @@ class Rehearsal:
                 f"The script made no process group, so each of the {target.devices} devices would "
                 "run it alone."
             )
-        taken = _C.take_rehearsal(isolate_writes=not target.is_tpu)
+        taken = _C.take_rehearsal()
         events = [record.Event(*event) for event in taken["events"]]
         return Record(
             [_program(**fields) for fields in taken["programs"]],
