@@ -242,12 +242,14 @@ def _valid_neighbours(op, call):
     """Calls that may share the recipe of `call`: only a number differs, or what overlaps."""
 
     leaves, structure = tree_flatten(call)
-    neighbours = [tree_map(lambda x: x.clone() if torch.is_tensor(x) else x, call)]
+    neighbours = [[x.clone() if torch.is_tensor(x) else x for x in leaves]]
     for i, leaf in enumerate(leaves):
-        if type(leaf) in (int, float):
-            numbers = [type(leaf)(number) for number in (0.5, 1, 2)]
-            neighbours += [structure.unflatten([*leaves[:i], x, *leaves[i + 1 :]]) for x in numbers]
-    return [each for each in neighbours if _error_of(op, each, "cpu") is None]
+        for number in {int: [1], float: [0.5, 2.0]}.get(type(leaf), []):
+            neighbours.append([*leaves[:i], number, *leaves[i + 1 :]])
+    # The CPU would loop by a huge size.
+    small = [each for each in neighbours if all(type(x) is not int or abs(x) < 1e4 for x in each)]
+    calls = map(structure.unflatten, small)
+    return [each for each in calls if _error_of(op, each, "cpu") is None]
 
 
 def _check_errors(op):

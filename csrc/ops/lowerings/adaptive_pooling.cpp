@@ -7,15 +7,15 @@
 namespace torus::ops {
 namespace {
 
-/// The [pixels, bins] matrix that averages the pixels of each bin of an adaptive pool.
-Value bin_weights(Builder& builder, DType dtype, int64_t pixels, int64_t bins) {
+/// For an adaptive pool: which pixels are in each bin, as [pixels, bins], and how many they are.
+std::pair<Value, Value> bins_of(Builder& builder, int64_t pixels, int64_t bins) {
   const DType position = position_type((pixels + 1) * (bins + 1));
   const auto number = [&](int64_t n) { return builder.integer(position, n); };
   const Value pixel = builder.iota(position, {pixels, bins}, 0);
-  const Value bin = builder.iota(position, {pixels, bins}, 1);
+  const Value bin = builder.iota(position, {bins}, 0);
   const Value first = bin * number(pixels) / number(bins);
   const Value end = ((bin + 1) * number(pixels) + number(bins - 1)) / number(bins);
-  return select((pixel >= first) & (pixel < end), 1 / convert(end - first, dtype), 0);
+  return {(pixel >= first) & (pixel < end), end - first};
 }
 
 /// Resizes the last axes to `size`, one at a time: pooling, or with `backward` its transpose.
@@ -24,16 +24,19 @@ Value resample(Value input, const Dims& size, bool backward) {
   for (int64_t i = 0; i < std::ssize(size); ++i) {
     const int64_t axis = x.rank() - std::ssize(size) + i;
     require(size[i] >= 0, "negative size");
-    const Value weights =
-        backward ? transpose(bin_weights(x.builder(), x.dtype(), size[i], x.dim(axis)), {1, 0})
-                 : bin_weights(x.builder(), x.dtype(), x.dim(axis), size[i]);
+    const auto [members, counts] = backward ? bins_of(x.builder(), size[i], x.dim(axis))
+                                            : bins_of(x.builder(), x.dim(axis), size[i]);
+    const auto averaged = [axis, divisors = convert(counts, x.dtype())](Value totals) {
+      return totals / broadcast(divisors, totals.dims(), {axis});
+    };
+    if (backward) x = averaged(x);
     Dims dims = x.dims();
     dims.insert(dims.begin() + axis + 1, size[i]);
     // A mask and not a matrix product, so that a NaN stays within its own bins.
-    const Value spread = broadcast(weights, dims, {axis, axis + 1});
-    x = sum(
-        select(spread > 0, broadcast(x, dims, other_axes(x.rank() + 1, {axis + 1})) * spread, 0),
-        {axis});
+    const Value spread =
+        broadcast(backward ? transpose(members, {1, 0}) : members, dims, {axis, axis + 1});
+    x = sum(select(spread, broadcast(x, dims, other_axes(x.rank() + 1, {axis + 1})), 0), {axis});
+    if (!backward) x = averaged(x);
   }
   return convert(x, input.dtype());
 }
