@@ -39,12 +39,14 @@ void ask_cpu(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments
     stretch.first = std::min(stretch.first, first / kAlignment * kAlignment);
     stretch.end = std::max(stretch.end, first + view_of(tensor).span() * tensor.element_size());
   }
+  std::map<const void*, at::Tensor> made;  // A tensor overlaps itself even with no elements.
   const auto stand_in = [&](const at::Tensor& tensor) {
     auto& [first, end, zeros] = stretches.at(tensor.storage().unsafeGetStorageImpl());
     if (!zeros.defined()) zeros = at::zeros({end - first}, at::kByte);
-    return at::empty({0}, tensor.scalar_type())
-        .set_(zeros.storage(), tensor.storage_offset() - first / tensor.element_size(),
+    const at::Tensor view = at::empty({0}, tensor.scalar_type());
+    view.set_(zeros.storage(), tensor.storage_offset() - first / tensor.element_size(),
               tensor.sizes(), tensor.strides());
+    return made.try_emplace(tensor.unsafeGetTensorImpl(), view).first->second;
   };
   try {
     rehearse(op, arguments, stand_in);
