@@ -31,7 +31,7 @@ Value sinh(Value x) {
 
 /// Takes out the nearest whole power of `base` first, so that it is exact at those powers, and on
 /// the right side of them nearby.
-auto logarithm(double base) {
+auto logarithm_to(double base) {
   return [base](Value x) {
     const double scale = 1 / std::log(base);
     const Value estimate = log(x) * scale;
@@ -106,8 +106,8 @@ TORUS_LOWERINGS(ops) {
   ops.pointwise("expm1", ir::expm1).complex();
   ops.pointwise("log", ir::log).complex();
   ops.pointwise("log1p", ir::log1p).complex();
-  ops.pointwise("log2", logarithm(2)).complex();
-  ops.pointwise("log10", logarithm(10)).complex();
+  ops.pointwise("log2", logarithm_to(2)).complex();
+  ops.pointwise("log10", logarithm_to(10)).complex();
   ops.pointwise("sqrt", ir::sqrt).complex();
   ops.pointwise("rsqrt", ir::rsqrt).complex();
   ops.pointwise("reciprocal", [](Value x) { return 1 / x; }).complex();
