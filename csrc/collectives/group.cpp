@@ -215,9 +215,9 @@ engine::Op Group::joint_op(const Group& part, const Collective& collective, engi
   engine::Op op{.fragment = collective.lower(teams_like(part, site, device)), .site = site};
   // The count tells a program from an equal one of the next step.
   const auto launch = [this, alive = shared_from_this(), count = ++joint_ops_, id = device.id(),
-                       site](uint64_t program, const std::optional<Error>& problem,
+                       site](Digest program, const std::optional<Error>& problem,
                              const engine::Joint::Execute& execute) {
-    const std::string terms = str(program, ' ', count);
+    const std::string terms = str(program.hex(), ' ', count);
     const std::string call = str("program ", Digest::of(terms).low % 10000,
                                  " under spmd_safe, whose last collective is ", site.describe());
     hold(Meeting(attendee(call, ++joint_launches_), kJointLaunches), [&](Meeting& meeting) {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "base/error.h"
+#include "base/hash.h"
 
 namespace torus::engine {
 
@@ -16,7 +17,7 @@ struct Joint {
   std::string options;
   /// Calls `execute` once all ranks have come with the same `program` and with no `problem`.
   /// Otherwise it throws, on all of them.
-  std::function<void(uint64_t program, const std::optional<Error>& problem, const Execute& execute)>
+  std::function<void(Digest program, const std::optional<Error>& problem, const Execute& execute)>
       launch;
 };
 

@@ -49,6 +49,8 @@ struct Plan {
 
   bool operator==(const Plan& other) const;
   uint64_t hash() const;
+  /// For telling plans apart where they cannot be compared, as between ranks.
+  Digest digest() const;
 
   /// How many steps have checks. Their statuses form one more output, if there are any.
   int64_t checked_steps() const;

@@ -108,7 +108,7 @@ void Runner::run_jointly(Launch& launch, FailureRef inherited) {
     problem = blame(as_error(exception), plan, launch.bindings.sites);
   }
   try {
-    launch.bindings.joint->launch(mix(plan.hash(), Digest::of(plan.options).low), problem,
+    launch.bindings.joint->launch(plan.digest(), problem,
                                   [&](int32_t launch_id) { execute(launch, launch_id); });
   } catch (const std::exception& exception) {
     flights_.drain();

@@ -28,6 +28,11 @@ struct Fragment {
   /// Prints `graph`. The function takes the graph's parameters in order, and then its scalars.
   Fragment(std::string op_name, const Graph& graph, std::vector<Check> checks = {});
 
+  /// `op_name` without its namespace.
+  std::string_view short_name() const {
+    return std::string_view(op_name).substr(op_name.rfind(':') + 1);
+  }
+
   std::string op_name;
   std::vector<TypeRef> parameters;
   std::vector<DType> scalars;
