@@ -159,6 +159,8 @@ UNARY = [
     *[torch.neg, torch.abs, torch.sigmoid, torch.tanh, torch.relu, torch.sign, torch.floor] * 2,
     *[torch.expm1, torch.log1p, torch.log2, torch.exp2, torch.sin, torch.cos, torch.erf],
     *[torch.atan, torch.asinh, torch.cosh, torch.frac, torch.logit, torch.nan_to_num],
+    *[torch.lgamma, torch.digamma, torch.erfinv, torch.erfc, torch.tan, torch.sinh, torch.log10],
+    *[torch.asin, torch.acos, torch.acosh, torch.atanh],
     *[F.gelu, F.silu, F.softplus, F.elu, F.hardswish, F.hardsigmoid, F.leaky_relu, F.softsign],
     lambda x: x**3,
     lambda x: x**-2,

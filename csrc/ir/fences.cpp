@@ -67,6 +67,12 @@ bool is_read_during_write(Prim prim, size_t position) {
   return (prim == Prim::kDynamicUpdateSlice || prim == Prim::kScatter) && position > 0;
 }
 
+/// Whether XLA's result can differ between the vector and the scalar form of a loop. Alone in its
+/// loop, it gets the same form whatever is around it.
+bool needs_own_loop(Prim prim) {
+  return prim == Prim::kDigamma || prim == Prim::kErfInv || prim == Prim::kLgamma;
+}
+
 class Fencer {
  public:
   explicit Fencer(const Graph& graph)
@@ -79,8 +85,11 @@ class Fencer {
       dependences_.push_back(dependence_of(node));
       made_.push_back(copy(node));
       for (Value& result : made_.back()) {
-        if (is_open_ended(graph_, node)) result = pinned(result);
-        if (node.prim == Prim::kCall) result = unary(Prim::kBarrier, result);
+        if (node.prim == Prim::kCall || needs_own_loop(node.prim)) {
+          result = unary(Prim::kBarrier, result);
+        } else if (is_open_ended(graph_, node)) {
+          result = pinned(result);
+        }
       }
     }
     // The compiler would work out a function of a constant result itself, with other roundings.
@@ -105,8 +114,8 @@ class Fencer {
     for (const Use use : node.operands) {
       const size_t position = operands.size();
       Value operand = must_hide_constant(node.prim, position) ? pinned_if_constant(use) : made(use);
-      if (is_read_during_write(node.prim, position) &&
-          dependences_[use.node] == Dependence::kTensors) {
+      if (needs_own_loop(node.prim) || (is_read_during_write(node.prim, position) &&
+                                        dependences_[use.node] == Dependence::kTensors)) {
         operand = unary(Prim::kBarrier, operand);
       }
       // A later select of the same two operands would become a maximum, which flushes denormals.
