@@ -109,11 +109,12 @@ def test_pretrained_and_converted_weights_take_no_memory(tmp_path):
     path = script(
         tmp_path,
         f"""
-        import resource, transformers
+        import transformers
         model = transformers.LlamaForCausalLM.from_pretrained({str(tmp_path)!r}, dtype="bfloat16")
         extra = torch.nn.init.trunc_normal_(torch.empty(1 << 15, 1 << 15)) * 0.02
         model.to("tpu")(torch.ones(1, 8, dtype=torch.long).to("tpu")).logits.cpu()
-        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 2 << 20
+        # `ru_maxrss` would start at the size of the process that forked this one.
+        assert int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) < 2 << 20
         """,
     )
     plan = plan_of(path)

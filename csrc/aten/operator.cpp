@@ -115,12 +115,15 @@ Operator::RecipeRef Operator::recipe_for(const Signature& signature) {
     if (const auto found = recipes_.find(signature.key()); found != recipes_.end()) {
       recipe = found->second;
       if (!recipe || signature.suits(*recipe)) return recipe;
+    } else if (const auto kin = recipes_.find(signature.family()); kin != recipes_.end()) {
+      recipe = kin->second;  // It knows which offsets change.
     }
   }
   std::optional<ops::Recipe> traced = signature.trace(recipe.get());
   recipe = traced ? std::make_shared<const ops::Recipe>(std::move(*traced)) : nullptr;
   const std::lock_guard lock(mutex_);
   if (recipes_.size() >= kMaxRecipes) recipes_.clear();
+  recipes_[signature.family()] = recipe;
   return recipes_[signature.key()] = recipe;
 }
 

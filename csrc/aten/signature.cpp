@@ -148,6 +148,7 @@ Signature::Signature(const Binding& binding, c10::ArrayRef<c10::IValue> argument
   in_lockstep_ = runtime().device(device_).is_in_lockstep();
   // Each device learns for itself too, as if its thread were a process.
   key_[1] |= uint64_t{static_cast<uint8_t>(device_)} << 56 | flags(in_lockstep_) << 48;
+  key_.append(ranges_);
 }
 
 void Signature::add_argument(const c10::IValue& argument, Passing passing, bool may_be_on_host) {
@@ -157,7 +158,8 @@ void Signature::add_argument(const c10::IValue& argument, Passing passing, bool 
     add_tensor(argument.toTensor(), may_be_on_host);
   } else if (passing != Passing::kStatic) {
     const c10::Scalar number = argument.toScalar();
-    key_.push_back(tagged(kData, range_of(number) << 8 | static_cast<uint64_t>(number.type())));
+    ranges_.push_back(range_of(number));
+    key_.push_back(tagged(kData, static_cast<uint64_t>(number.type())));
   } else {
     add_static(argument);
   }
@@ -167,8 +169,8 @@ void Signature::add_tensor(const at::Tensor& tensor, bool may_be_on_host) {
   const auto dtype = static_cast<uint64_t>(tensor.scalar_type());
   if (may_be_on_host && tensor.is_cpu() && tensor.dim() == 0) {
     const bool wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
-    return key_.push_back(
-        tagged(kHostTensor, range_of(number_in(tensor)) << 16 | dtype << 1 | (wrapped ? 1 : 0)));
+    ranges_.push_back(range_of(number_in(tensor)));
+    return key_.push_back(tagged(kHostTensor, dtype << 1 | (wrapped ? 1 : 0)));
   }
   const c10::Device device = tensor.device();
   TORCH_CHECK(device.is_privateuseone() && (device_ < 0 || device_ == device.index()),

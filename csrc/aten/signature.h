@@ -45,6 +45,8 @@ class Signature {
   Signature(const Binding& binding, c10::ArrayRef<c10::IValue> arguments);
 
   const Key& key() const { return key_; }
+  /// The key without the ranges of the numbers, with which it ends.
+  Key family() const { return {key_.begin(), key_.end() - ranges_.size()}; }
   const Origin& origin() const { return origin_; }
   c10::DeviceIndex device() const { return device_; }
   c10::ArrayRef<const at::Tensor*> tensors() const { return tensors_; }
@@ -53,7 +55,7 @@ class Signature {
   /// Whether a recipe with this key admits the offsets, and still pads what it should.
   bool suits(const ops::Recipe& recipe) const;
 
-  /// The slow path. `outgrown` is the recipe for this key that did not suit, if any.
+  /// The slow path. `outgrown` is the recipe for this key or family that did not suit, if any.
   /// Empty if the call must run on the CPU; throws PyTorch's own error if it is invalid.
   std::optional<ops::Recipe> trace(const ops::Recipe* outgrown) const;
 
@@ -68,6 +70,7 @@ class Signature {
   c10::ArrayRef<c10::IValue> arguments_;
   Origin origin_;
   Key key_;
+  c10::SmallVector<uint64_t, 4> ranges_;
   c10::DeviceIndex device_ = -1;
   bool check_nans_;
   bool in_lockstep_ = false;

@@ -1,5 +1,6 @@
 """Ranks that disagree, run out of memory, stay away or die. Each program returns the errors."""
 
+import contextlib
 import os
 import signal
 from datetime import timedelta
@@ -71,7 +72,8 @@ def a_mismatch_in_backward(device):
     line = next_line()
     y = x.exp()
     y.register_hook(lambda grad: sums.append(grad.repeat(1 + rank)) or dist.all_reduce(sums[0]))
-    y.sum().backward()
+    with contextlib.suppress(dist.DistBackendError):  # Raised here too if it is known by then.
+        y.sum().backward()
     assert error_of(sums[0]).count(f"in the backward pass of {line}") == dist.get_world_size()
 
 
