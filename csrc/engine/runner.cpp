@@ -262,7 +262,7 @@ void Runner::abandon(const Plan& plan, const Bindings& bindings, const FailureRe
 
 Taint Runner::restore(Value& output, Value& old, bool is_donated, const FailureRef& failure,
                       Site site) {
-  const Taint before = taint_of(old);
+  Taint before = taint_of(old);
   if (before.is_lost) return before;
   if (!old.buffer()) return {failure, /*is_lost=*/false, old.fill() ? old.fill() : before.fill};
   if (is_donated) {

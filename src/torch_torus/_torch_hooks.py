@@ -38,7 +38,7 @@ def _confirm_before_saving() -> None:
         check_file(file)  # type: ignore[no-untyped-call]
         _C.confirm()
 
-    serialization._check_save_filelike = check_device_too  # type: ignore[assignment]
+    serialization._check_save_filelike = check_device_too
 
 
 def _report_unread_errors() -> None:
