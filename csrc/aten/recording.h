@@ -15,8 +15,8 @@ void note_write(engine::Op& op, const engine::Hold& old);
 
 /// See `Device::record`.
 template <class Commit>
-bool record(engine::Op op, const ops::Recipe& recipe, const Origin& origin, c10::DeviceIndex device,
-            const Commit& commit) {
+bool record(engine::Op&& op, const ops::Recipe& recipe, const Origin& origin,
+            c10::DeviceIndex device, const Commit& commit) {
   op.site = origin.site;
   op.foreach_call = origin.foreach_call;
   if (const CompiledCall* compiled = CompiledCall::current()) op.region = compiled->region();

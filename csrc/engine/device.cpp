@@ -16,10 +16,12 @@ Device::Device(const pjrt::Client& client, PJRT_Device* device, Compiler& compil
 
 Track& Device::track_of(const StrandRef& strand) {
   while (tracks_.size() <= strand->slot()) {
-    tracks_.emplace_back(
-        [this](Track& track, Segment segment) { submit(track, std::move(segment)); });
+    tracks_.push_back(std::make_unique<Track>(
+        [this](Track& track, Segment segment) { submit(track, std::move(segment)); }));
+    if (tracks_.size() <= first_tracks_.size())
+      first_tracks_[tracks_.size() - 1] = tracks_.back().get();
   }
-  Track& track = tracks_[strand->slot()];
+  Track& track = *tracks_[strand->slot()];
   if (track.strand != strand) {
     track.flush();
     track.end_turn();
@@ -29,7 +31,7 @@ Track& Device::track_of(const StrandRef& strand) {
   return track;
 }
 
-void Device::push(Track& track, Op op, Mode mode, int64_t phase) {
+void Device::push(Track& track, Op&& op, Mode mode, int64_t phase) {
   op.for_each_source([&](const Value& source) {
     if (source.is_queued() && source.track != &track) source.track->flush();
   });
@@ -54,6 +56,9 @@ void Device::submit(Track& track, Segment segment) {
 
 int64_t Device::turn() {
   const StrandRef& strand = Strand::current();
+  if (strand->slot() < first_tracks_.size()) {
+    if (const Track* track = first_tracks_[strand->slot()]) return track->turn;
+  }
   const std::lock_guard lock(mutex_);
   return track_of(strand).turn;
 }
@@ -234,7 +239,7 @@ void Device::raise(const Taint& taint) {
   episode.is_reported = true;
   if (!episode.is_closed) {
     const std::lock_guard lock(mutex_);
-    Track& track = tracks_[episode.owner->slot()];
+    Track& track = *tracks_[episode.owner->slot()];
     // A thread that has handed a result on need not hear of it too, unless it is training.
     const bool is_training = track.strand == episode.owner && track.in_step;
     episode.is_closed = is_own || (taint.is_lost && !is_training);
@@ -261,10 +266,10 @@ void Device::synchronize() {
   };
   std::unique_lock lock(mutex_);
   track_of(strand).in_step = false;
-  for (Track& track : tracks_) {
+  for (const auto& track : tracks_) {
     // Nothing else in a running thread's queue can be seen before it is read.
-    const bool is_due = track.strand && (track.has_queued_check || track.strand->has_ended());
-    if (is_due && answers_for(track.strand)) track.flush();
+    const bool is_due = track->strand && (track->has_queued_check || track->strand->has_ended());
+    if (is_due && answers_for(track->strand)) track->flush();
   }
   const std::vector<SignalRef> open = open_exchanges(/*with_receives=*/true);
   lock.unlock();
@@ -291,8 +296,8 @@ void Device::confirm() {
 
 std::vector<Error> Device::unreported_errors() {
   std::unique_lock lock(mutex_);
-  for (Track& track : tracks_) {
-    if (track.has_queued_check) track.flush();
+  for (const auto& track : tracks_) {
+    if (track->has_queued_check) track->flush();
   }
   const Ticket ticket = last_check_;
   lock.unlock();

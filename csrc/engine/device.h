@@ -29,7 +29,7 @@ class Device {
   /// mode it is called only once the op has succeeded. The queue is cut wherever `phase` or the
   /// op's region changes, and only debug mode cuts it within a region.
   template <class Commit>
-  bool record(Op op, Mode mode, int64_t phase, const Commit& commit) {
+  bool record(Op&& op, Mode mode, int64_t phase, const Commit& commit) {
     const StrandRef& strand = Strand::current();
     {
       const std::lock_guard lock(mutex_);
@@ -109,7 +109,7 @@ class Device {
  private:
   // These need the mutex.
   Track& track_of(const StrandRef& strand);
-  void push(Track& track, Op op, Mode mode, int64_t phase);
+  void push(Track& track, Op&& op, Mode mode, int64_t phase);
   void submit(Track& track, Segment segment);
 
   /// Throws the error, and counts the caller as told.
@@ -132,7 +132,9 @@ class Device {
 
   std::mutex mutex_;
   /// By their strands' slots.
-  std::deque<Track> tracks_;
+  std::vector<std::unique_ptr<Track>> tracks_;
+  /// The first of them again, for `turn`, which every op calls and which should take no lock.
+  std::array<std::atomic<const Track*>, 64> first_tracks_{};
   Ticket last_check_ = 0;
   int64_t uploaded_since_mark_ = 0;
   Ticket upload_mark_ = 0;

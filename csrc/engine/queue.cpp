@@ -2,7 +2,7 @@
 
 namespace torus::engine {
 
-void Queue::push(Op op) {
+void Queue::push(Op&& op) {
   const bool in_run = op.foreach_call != 0;
   const bool new_call = run_length_ == 0 || ops_.back().foreach_call != op.foreach_call;
   if (!in_run || (new_call && run_calls_ == kMaxForeachCalls)) close_foreach_run();

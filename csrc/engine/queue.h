@@ -18,7 +18,7 @@ class Queue {
 
   bool empty() const { return waiting().empty(); }
 
-  void push(Op op);
+  void push(Op&& op);
   /// Seals segments for as long as too many ops wait.
   void advance();
   /// Seals everything: as one segment if `whole`, and else so that layers share programs.

@@ -29,7 +29,7 @@ struct Track {
   bool has_queued_check = false;
   int64_t uploaded_since_flush = 0;
 
-  int64_t turn = 0;
+  std::atomic<int64_t> turn = 0;
   bool turn_has_work = false;
   bool turn_has_heavy_work = false;
 

@@ -94,6 +94,7 @@ bool is_parameter(const at::Tensor& tensor) {
   // A tensor keeps its Python object alive, and that its class.
   PyObject* object = base->pyobj_slot()->load_pyobj();
   return object != nullptr &&
+         !Py_IS_TYPE(object, reinterpret_cast<PyTypeObject*>(THPVariableClass)) &&
          PyType_IsSubtype(Py_TYPE(object), reinterpret_cast<PyTypeObject*>(ParameterClass)) != 0;
 }
 
