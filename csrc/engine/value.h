@@ -83,7 +83,7 @@ class Value {
   std::shared_ptr<Shadow> shadow;
 
   // Notes of the queue, under its mutex.
-  bool is_queued() const { return track != nullptr && ticket == 0; }
+  bool is_queued() const { return producer != 0 && ticket == 0; }
   Track* track = nullptr;  ///< Where the op that makes it was queued.
   uint64_t producer = 0;   ///< The serial number of the op that makes it, or 0.
   uint64_t ticket = 0;     ///< Of the launch that makes it, or 0.
