@@ -16,13 +16,6 @@ at::Float32Precision matmul_setting(at::Float32Backend backend) {
   return at::globalContext().float32Precision(backend, at::Float32Op::MATMUL);
 }
 
-ir::Precision emulated_if_asked() {
-  using enum ir::Precision;
-  const ir::Precision chosen = chosen_precision();
-  if (chosen == kHighest || !switches().emulate_precision) return chosen;
-  return chosen == kDefault ? kEmulatedDefault : kEmulatedHigh;
-}
-
 }  // namespace
 
 // `float32MatmulPrecision` would raise once PyTorch's old and new switches have both been used.
@@ -40,8 +33,11 @@ ir::Precision chosen_precision() {
 
 void set_precision_if_unset(ir::Precision level) { precision_if_unset = level; }
 
-ir::Precision float32_precision(const ops::Lowering& /*lowering*/) { return emulated_if_asked(); }
-
-uint8_t precision_settings() { return static_cast<uint8_t>(emulated_if_asked()); }
+ir::Precision float32_precision() {
+  using enum ir::Precision;
+  const ir::Precision chosen = chosen_precision();
+  if (chosen == kHighest || !switches().emulate_precision) return chosen;
+  return chosen == kDefault ? kEmulatedDefault : kEmulatedHigh;
+}
 
 }  // namespace torus::aten

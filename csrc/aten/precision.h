@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/lowering.h"
+#include "ir/reduce.h"
 
 namespace torus::aten {
 
@@ -9,10 +9,7 @@ ir::Precision chosen_precision();
 /// The level for as long as PyTorch's setting is untouched. At first it is the highest.
 void set_precision_if_unset(ir::Precision level);
 
-/// How the float32 products of `lowering` are to be computed now.
-ir::Precision float32_precision(const ops::Lowering& lowering);
-
-/// Differs whenever that would, for any lowering.
-uint8_t precision_settings();
+/// The chosen level, or its emulation.
+ir::Precision float32_precision();
 
 }  // namespace torus::aten

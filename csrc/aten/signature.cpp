@@ -53,7 +53,7 @@ bool is_absent(const c10::IValue& argument, Passing passing) {
          (passing == Passing::kFactor && argument.isInt() && argument.toInt() == 1);
 }
 
-uint64_t settings_with(uint8_t precision) {
+uint64_t settings_with(ir::Precision precision) {
   return static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()) << 16 |
          static_cast<uint64_t>(precision) << 8 |
          flags(switches().dynamic_shapes.load(), switches().poison_padding.load());
@@ -119,15 +119,15 @@ size_t Signature::KeyHash::operator()(const Key& key) const {
   return mix(0, state);
 }
 
-uint64_t Signature::settings() { return settings_with(precision_settings()); }
+uint64_t Signature::settings() { return settings_with(float32_precision()); }
 
 Signature::Signature(const Binding& binding, c10::ArrayRef<c10::IValue> arguments)
     : binding_(binding),
       arguments_(arguments),
       origin_(Origin::current()),
       check_nans_(switches().mode == engine::Mode::kDebug && switches().check_nans) {
-  if (binding.lowering.uses_precision) precision_ = float32_precision(binding.lowering);
-  key_.push_back(settings_with(static_cast<uint8_t>(precision_)));
+  if (binding.lowering.uses_precision) precision_ = float32_precision();
+  key_.push_back(settings_with(precision_));
   // What changes is learned for each line, so each line has recipes of its own.
   const CompiledCall* compiled = CompiledCall::current();
   key_.push_back(uint64_t{origin_.site.id} << 8 |

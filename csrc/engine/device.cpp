@@ -3,6 +3,14 @@
 #include "engine/ahead.h"
 
 namespace torus::engine {
+namespace {
+
+/// Needs the device's mutex.
+void cut_if_queued(const Value& value) {
+  if (value.is_queued()) value.track->flush();
+}
+
+}  // namespace
 
 Device::Device(const pjrt::Client& client, PJRT_Device* device, Compiler& compiler, Stats& stats)
     : client_(client),
@@ -33,7 +41,7 @@ Track& Device::track_of(const StrandRef& strand) {
 
 void Device::push(Track& track, Op&& op, Mode mode, int64_t phase) {
   op.for_each_source([&](const Value& source) {
-    if (source.is_queued() && source.track != &track) source.track->flush();
+    if (source.track != &track) cut_if_queued(source);
   });
   track.is_lazy = mode == Mode::kLazy;
   track.make_way_for(op, phase);
@@ -125,7 +133,7 @@ void Device::read(const Hold& value, std::span<std::byte> destination, Site site
 // Later work goes on meanwhile: reading a loss does not wait for the optimizer.
 void Device::fetch(const Hold& value, std::span<std::byte> destination, Site site) {
   std::unique_lock lock(mutex_);
-  if (value->is_queued()) value->track->flush();
+  cut_if_queued(*value.ref());
   lock.unlock();
   if (value->arrival) value->arrival->wait();
   flights_.wait(value->ticket);
@@ -167,7 +175,7 @@ std::shared_ptr<Exchange> Device::begin_exchange(const Hold& operand, ValueRef r
   const std::lock_guard lock(mutex_);
   Track& track = track_of(strand);
   track.flush();
-  if (operand && operand->is_queued()) operand->track->flush();
+  if (operand) cut_if_queued(*operand.ref());
   auto exchange = std::make_shared<Exchange>(
       Exchange::Place{client_, device_, compiler_, memory_, flights_, stats_}, operand.ref(),
       operand ? launcher_.signal_when_launched(operand->ticket) : nullptr, std::move(result), site,
@@ -186,7 +194,7 @@ void Device::list_exchange(Plan plan, ValueRef operand, ValueRef result, Site si
   const std::lock_guard lock(mutex_);
   Track& track = track_of(strand);
   track.flush();
-  if (operand && operand->is_queued()) operand->track->flush();
+  if (operand) cut_if_queued(*operand);
   Bindings bindings{.inputs = {std::move(operand)}, .sites = {site}};
   if (result) bindings.outputs.push_back(std::move(result));
   submit(track, {std::move(plan), std::move(bindings)});

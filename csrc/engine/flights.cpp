@@ -108,7 +108,11 @@ void Flights::settle(const Flight& flight) {
 }
 
 std::vector<Taint> Flights::taints_of(const Flight& flight) {
-  const bool may_inherit = failures_.any_ever();
+  const FailureRef standing = failures_.standing(flight.owner);
+  const auto is_spoiled = [](const Flight::Source& each) {
+    return !each.outcome->is_known_sound();
+  };
+  const bool may_inherit = standing || std::ranges::any_of(flight.sources, is_spoiled);
   if (!may_inherit && !flight.device_error && !has_failed_check(flight)) return {};
 
   const Plan& plan = flight.program->plan;
@@ -131,9 +135,8 @@ std::vector<Taint> Flights::taints_of(const Flight& flight) {
     std::optional<Error> error = failed_check(flight, nth, step);
     return error ? failures_.add(flight.owner, std::move(*error)) : nullptr;
   };
-  std::vector<Taint> taints = spread_failures(
-      plan,
-      {flight.owner, std::move(inputs), flight.follows, failures_.standing(flight.owner), check});
+  std::vector<Taint> taints =
+      spread_failures(plan, {flight.owner, std::move(inputs), flight.follows, standing, check});
   const auto is_sound = [](const Taint& taint) { return taint.failure == nullptr; };
   return std::ranges::all_of(taints, is_sound) ? std::vector<Taint>() : taints;
 }

@@ -13,7 +13,7 @@ void Outcome::settle(std::vector<Taint> taints) {
   is_settled_.store(true, std::memory_order_release);
 }
 
-// Whichever writes this takes for undone, `Guards` has made the program leave undone.
+// Whichever writes this takes for undone, `guards_of` has made the program leave undone.
 std::vector<Taint> spread_failures(const Plan& plan, Evidence evidence) {
   std::vector<Taint> results;
   const auto at = [&](int32_t slot) { return slot >= 0 ? results[slot] : evidence.inputs[~slot]; };
