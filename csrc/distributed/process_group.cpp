@@ -7,6 +7,7 @@
 #include "aten/storage.h"
 #include "collectives/lanes.h"
 #include "collectives/receives.h"
+#include "distributed/packing.h"
 #include "distributed/reduction.h"
 #include "distributed/sparse_sum.h"
 
@@ -17,47 +18,6 @@ using c10d::OpType;
 using collectives::Collective;
 using Handle = ProcessGroup::Handle;
 using Kind = Collective::Kind;
-using Tensors = ProcessGroup::Tensors;
-
-at::Tensor as_real(const at::Tensor& tensor) {
-  return tensor.is_complex() ? at::view_as_real(tensor.resolve_conj()) : tensor;
-}
-
-/// How many real numbers it has.
-int64_t count_of(const at::Tensor& tensor) {
-  return tensor.numel() * (tensor.is_complex() ? 2 : 1);
-}
-
-at::Tensor flat(const at::Tensor& tensor) { return as_real(tensor).reshape(-1); }
-
-/// Copies the elements of the contiguous `source` from `start` on.
-void fill_from(const at::Tensor& target, const at::Tensor& source, int64_t start = 0) {
-  if (target.numel() == 0) return;
-  const int64_t count = count_of(target);
-  const at::Tensor part =
-      count == source.numel() ? source : source.view(-1).narrow(0, start, count);
-  target.copy_(target.is_complex() ? at::view_as_complex(part.view({-1, 2})).view(target.sizes())
-                                   : part.view(target.sizes()));
-}
-
-Work::Delivery into(const at::Tensor& target) {
-  return [target](const at::Tensor& result) { fill_from(target, result); };
-}
-
-/// Each target takes its elements from the start of its own `rooms`.
-Work::Delivery into_each(const Tensors& targets, const Dims& rooms) {
-  return [targets, rooms](const at::Tensor& result) {
-    int64_t start = 0;
-    for (size_t i = 0; i < targets.size(); start += rooms[i++])
-      fill_from(targets[i], result, start);
-  };
-}
-
-Dims counts_in(const Tensors& tensors) {
-  Dims counts;
-  std::ranges::transform(tensors, std::back_inserter(counts), count_of);
-  return counts;
-}
 
 bool is_even(const Dims& counts) {
   return std::ranges::count(counts, counts[0]) == std::ssize(counts);
@@ -75,19 +35,6 @@ Collective all_to_all(Dims sent, Dims received) {
           .sent = std::move(sent),
           .received = std::move(received),
           .is_symmetric = is_symmetric};
-}
-
-at::Tensor padded_to(const at::Tensor& tensor, int64_t room) {
-  const int64_t missing = room - count_of(tensor);
-  return missing == 0 ? flat(tensor) : at::cat({flat(tensor), flat(tensor).new_zeros(missing)});
-}
-
-/// End to end, each padded to `room` if that is given.
-at::Tensor joined(const Tensors& tensors, std::optional<int64_t> room = std::nullopt) {
-  Tensors parts;
-  for (const at::Tensor& tensor : tensors)
-    parts.push_back(padded_to(tensor, room.value_or(count_of(tensor))));
-  return at::cat(parts);
 }
 
 template <class Item>
@@ -126,6 +73,11 @@ c10d::ReduceOp checked(const c10d::ReduceOp& op, const at::Tensor& tensor) {
   return op;
 }
 
+void wait_for_collectives(const collectives::Group* group) {
+  collectives::drain_lanes(group);
+  wait_for_programs();
+}
+
 /// DistributedDataParallel warns without one. The host's clock says nothing of the device's work.
 class NoTimer final : public c10d::Timer {
  public:
@@ -161,8 +113,7 @@ std::shared_ptr<collectives::Group> ProcessGroup::world_of(const ProcessGroup* w
 
 void finish_collectives(const collectives::Group* group) {
   collectives::drop_unawaited_receives(group);
-  collectives::drain_lanes(group);
-  wait_for_programs();
+  wait_for_collectives(group);
 }
 
 void ProcessGroup::setTimeout(std::chrono::milliseconds timeout) {
@@ -173,10 +124,7 @@ void ProcessGroup::setTimeout(std::chrono::milliseconds timeout) {
 
 void ProcessGroup::shutdown() { finish_collectives(communicator_.group().get()); }
 
-void ProcessGroup::waitForPendingWorks() {
-  collectives::drain_lanes(communicator_.group().get());
-  wait_for_programs();
-}
+void ProcessGroup::waitForPendingWorks() { wait_for_collectives(communicator_.group().get()); }
 
 c10::intrusive_ptr<c10d::Backend::Options> ProcessGroup::getBackendOptions() {
   auto options = c10::make_intrusive<Options>(getBackendName());

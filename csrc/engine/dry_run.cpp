@@ -17,7 +17,7 @@ void DryRun::launch(ProgramRef program, const Bindings& bindings) {
   cast_shadows(plan, bindings);
 
   for (size_t i = 0; i < bindings.inputs.size(); ++i) {
-    if (plan.inputs[i].donated_to >= 0) bindings.inputs[i]->release_buffer();
+    if (plan.inputs[i].is_donated()) bindings.inputs[i]->release_buffer();
   }
   std::vector<Site> makers;  // Of each result.
   for (size_t i = 0; i < plan.steps.size(); ++i) {

@@ -73,10 +73,7 @@ void Exchange::deliver(pjrt::Buffer result, pjrt::Event done) {
 }
 
 void Exchange::fail(const Error& error, bool quietly) {
-  if (quietly) {
-    failure_ = std::make_shared<Failure>(
-        Failure{error, std::shared_ptr<Episode>(new Episode{owner_, error, true, true})});
-  }
+  if (quietly) failure_ = Failure::dealt_with(owner_, error);
   if (!failure_) failure_ = place_.flights.failures().add(owner_, error);
   if (result_) result_->outcome = Outcome::of({failure_, /*is_lost=*/true});
   let_go();

@@ -4,6 +4,12 @@
 
 namespace torus::engine {
 
+FailureRef Failure::dealt_with(const StrandRef& owner, const Error& error) {
+  std::shared_ptr<Episode> episode(
+      new Episode{.owner = owner, .first = error, .is_reported = true, .is_closed = true});
+  return std::make_shared<const Failure>(Failure{error, std::move(episode)});
+}
+
 Error Failure::told() const {
   const std::string_view earlier = episode->first.what();
   if (episode->is_reported || earlier == error.what()) return error;

@@ -27,6 +27,8 @@ struct Failure {
   Error error;
   std::shared_ptr<Episode> episode;
 
+  /// One that nobody is told of unless they read what it lost.
+  static std::shared_ptr<const Failure> dealt_with(const StrandRef& owner, const Error& error);
   /// `error`, which also mentions the one that began the episode if nobody has seen that.
   Error told() const;
 };

@@ -41,15 +41,12 @@ void Launcher::let_overtake() { last_abandoned_ = submitted_.load(); }
 // Its place must change no value, and no error or what that stops.
 bool Launcher::may_overtake(const Launch& launch) const {
   if (last_abandoned_ < open_ || overtaking_.size() >= kMaxWaiting || !launch.program) return false;
-  const auto follows = [](const Launch& each) {
-    return std::ranges::count(each.bindings.follows, true) > 0;
-  };
-  const auto is_donated = [](const Plan::Input& input) { return input.donated_to >= 0; };
   const auto is_pending = [&](const ValueRef& input) { return input->ticket > open_; };
   const Bindings& bindings = launch.bindings;
   return bindings.checked.empty() && bindings.awaited.empty() && !bindings.joint &&
-         !follows(launch) && std::ranges::none_of(waiting_, follows) &&
-         std::ranges::none_of(launch.program->plan.inputs, is_donated) &&
+         !bindings.any_follows() &&
+         std::ranges::none_of(waiting_, &Bindings::any_follows, &Launch::bindings) &&
+         std::ranges::none_of(launch.program->plan.inputs, &Plan::Input::is_donated) &&
          std::ranges::none_of(bindings.inputs, is_pending);
 }
 

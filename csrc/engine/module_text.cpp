@@ -176,7 +176,7 @@ class ModulePrinter {
   void declare(int32_t index, const Type& type) {
     const Plan::Input& input = plan_.inputs[index];
     arguments_[index] = str("%arg", index, ": ", input.fill ? Type{type.dtype, {}} : type);
-    if (input.donated_to >= 0) {
+    if (input.is_donated()) {
       arguments_[index] += str(" {tf.aliasing_output = ", input.donated_to, " : i32}");
     }
   }

@@ -18,6 +18,8 @@ struct Plan {
     bool fill = false;
     /// The output that takes over its buffer, or -1.
     int32_t donated_to = -1;
+
+    bool is_donated() const { return donated_to >= 0; }
     bool operator==(const Input&) const = default;
   };
 

@@ -70,7 +70,7 @@ std::deque<Segment> split_into_steps(const Plan& plan, const Bindings& whole) {
   std::set<const Value*> kept;
   for (const ValueRef& output : whole.outputs) kept.insert(output.get());
   for (size_t i = 0; i < whole.inputs.size(); ++i) {
-    if (plan.inputs[i].donated_to < 0) kept.insert(whole.inputs[i].get());
+    if (!plan.inputs[i].is_donated()) kept.insert(whole.inputs[i].get());
   }
   donate_at_last_use(parts, std::move(kept));
   return parts;

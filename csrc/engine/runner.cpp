@@ -41,7 +41,7 @@ Launch::Launch(ProgramRef to_run, Bindings data)
     : program(std::move(to_run)), bindings(std::move(data)) {
   for (const ValueRef& output : bindings.outputs) bytes += output->type()->bytes();
   for (size_t i = 0; i < bindings.inputs.size(); ++i) {
-    if (program->plan.inputs[i].donated_to >= 0) bytes -= bindings.inputs[i]->type()->bytes();
+    if (program->plan.inputs[i].is_donated()) bytes -= bindings.inputs[i]->type()->bytes();
   }
 }
 
@@ -94,8 +94,7 @@ FailureRef Runner::inherited_by(const Bindings& bindings) {
     if (Taint taint = taint_of(*input); taint.stops(bindings.owner))
       return std::move(taint.failure);
   }
-  const bool follows = std::ranges::count(bindings.follows, true) > 0;
-  return follows ? flights_.failures().standing(bindings.owner) : nullptr;
+  return bindings.any_follows() ? flights_.failures().standing(bindings.owner) : nullptr;
 }
 
 // The other ranks are told of a problem, since they would wait for this one. Nothing is retried.
@@ -160,7 +159,7 @@ std::vector<int64_t> Runner::inputs_to_spare(const Launch& launch) const {
   std::vector<int64_t> donated;
   int64_t bytes = 0;
   for (int64_t i = 0; i < std::ssize(plan.inputs); ++i) {
-    if (plan.inputs[i].donated_to < 0) continue;
+    if (!plan.inputs[i].is_donated()) continue;
     donated.push_back(i);
     bytes += launch.bindings.inputs[i]->type()->bytes();
   }
@@ -201,8 +200,8 @@ void Runner::execute(Launch& launch, int32_t launch_id) {
   pjrt::Execution execution = executable.execute(
       device_, arguments, bindings.outputs.size() + (checked_steps > 0 ? 1 : 0), launch_id, spared);
   ++stats_.launches;
-  const auto is_donated = [](const Plan::Input& input) { return input.donated_to >= 0; };
-  if (is_trial && (!spared.empty() || std::ranges::none_of(plan.inputs, is_donated))) {
+  if (is_trial &&
+      (!spared.empty() || std::ranges::none_of(plan.inputs, &Plan::Input::is_donated))) {
     execution.done.wait();
   }
   *launch.program->has_run = true;
@@ -219,7 +218,7 @@ void Runner::execute(Launch& launch, int32_t launch_id) {
                                                 .launched = launched,
                                                 .span = std::move(span)});
   for (size_t i = 0; i < bindings.inputs.size(); ++i) {
-    if (is_donated(plan.inputs[i])) bindings.inputs[i]->release_buffer();
+    if (plan.inputs[i].is_donated()) bindings.inputs[i]->release_buffer();
   }
   for (size_t i = 0; i < bindings.outputs.size(); ++i) {
     bindings.outputs[i]->adopt(std::move(execution.outputs[i]), memory_.ledger());

@@ -86,7 +86,7 @@ Segment seal(std::span<Op> ops) {
     if (replaces >= 0) {
       Plan::Input& input = plan.inputs[replaces];
       const Value& old = *bindings.inputs[replaces];
-      if (!input.fill && input.donated_to < 0 && !old.wanted() && *old.type() == *value->type()) {
+      if (!input.fill && !input.is_donated() && !old.wanted() && *old.type() == *value->type()) {
         input.donated_to = static_cast<int32_t>(plan.outputs.size());
         bindings.awaited.insert(bindings.awaited.end(), old.borrowers.begin(), old.borrowers.end());
       }

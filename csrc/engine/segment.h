@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -25,6 +26,8 @@ struct Bindings {
   /// That of the last collective among the steps, if any.
   std::shared_ptr<const Joint> joint;
   StrandRef owner;
+
+  bool any_follows() const { return std::ranges::count(follows, true) > 0; }
 };
 
 struct Segment {

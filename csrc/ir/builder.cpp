@@ -51,7 +51,6 @@ Value Builder::constant(DType dtype, double number) {
   }
   if (dtype < DType::kF32) return convert(constant(DType::kF32, number), dtype);
 
-  if (std::isnan(number)) number = NAN;  // One spelling, which the fences know.
   // Hexadecimal is exact, and the only way to spell NaN and infinity.
   const uint64_t bits = dtype == DType::kF64 ? std::bit_cast<uint64_t>(number)
                                              : std::bit_cast<uint32_t>(static_cast<float>(number));

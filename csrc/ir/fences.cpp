@@ -1,6 +1,7 @@
 #include "ir/fences.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <map>
 
@@ -77,8 +78,12 @@ bool needs_own_loop(Prim prim) {
 /// LLVM folds a NaN that it can see into what follows, and `exp` of it then writes nothing.
 bool is_nan_constant(const Node& node) {
   if (node.prim != Prim::kConstant || !is_float(node.types[0].dtype)) return false;
-  Builder builder;
-  return node.attributes == builder.constant(node.types[0].dtype, NAN).node().attributes;
+  return std::ranges::any_of(node.lists[0], [&](int64_t bits) {
+    // Narrower constants are converted from float32.
+    return node.types[0].dtype == DType::kF64
+               ? std::isnan(std::bit_cast<double>(bits))
+               : std::isnan(std::bit_cast<float>(static_cast<int32_t>(bits)));
+  });
 }
 
 class Fencer {
