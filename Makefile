@@ -45,7 +45,7 @@ build/passed/%:
 test-without-unity: $(VENV)/.dev-installed
 	cmake -S . -B build/without-unity -G Ninja -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python \
 	    -DTORUS_UNITY=OFF -DTORUS_WERROR=ON
-	cmake --build build/without-unity --target torus_tests _C --parallel $$(nproc)
+	cmake --build build/without-unity --target torus_tests _C --parallel $$(nproc) -- -k 0
 
 # The pretrained models at their full size, in every mode.
 test-models: build $(VENV)/.dev-installed

@@ -1,6 +1,7 @@
 #include "engine/guards.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace torus::engine {
 
