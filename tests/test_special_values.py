@@ -207,6 +207,18 @@ def test_logarithms_count_the_digits_of_integers(op):
     assert_matches_cpu(lambda d: op(x.to(d)), rtol=3e-7, atol=0)
 
 
+def test_complex_powers_keep_their_digits_and_the_cpus_limits():
+    base = torch.linspace(2, 9, 200).cfloat()
+    exponent = torch.full_like(base, 20)
+    exact = base.cdouble() ** exponent.cdouble()
+    torch.testing.assert_close((base.tpu() ** exponent.tpu()).cpu(), exact.cfloat())
+
+    base = torch.tensor([0, 0, 1, 1, 1e30, 1e-30]).cfloat()
+    exponent = torch.tensor([2, 0.5, INF, NAN, 3, 3]).cfloat()
+    result = (base.tpu() ** exponent.tpu()).cpu()
+    torch.testing.assert_close(result.real, (base**exponent).real, equal_nan=True)
+
+
 def test_whole_powers_are_exact():
     k = torch.arange(-126.0, 128)
     assert_matches_cpu(

@@ -106,10 +106,12 @@ Value select(Value condition, const Operand& a, const Operand& b) {
 
 Value pow(const Operand& a, const Operand& b) {
   const Value base = a.beside(b);
-  if (!is_complex(base.dtype())) return binary(Prim::kPower, a, b);
-  // The CPU's formula, whose limits at 0, 1 and infinity differ from those of XLA's.
+  const Value power = binary(Prim::kPower, a, b);
+  if (!is_complex(base.dtype())) return power;
+  // The CPU's formula loses more digits than XLA's, but has other limits at 0, 1 and infinity.
   const Value exponent = b * log(base);
-  return select(eq(real(exponent), -kInfinity), 0, exp(exponent));
+  const Value limit = select(eq(real(exponent), -kInfinity), 0, exp(exponent));
+  return select(is_finite(abs(exponent)) & is_finite(abs(power)) & ne(abs(power), 0), power, limit);
 }
 
 Value convert(Value x, DType dtype) {
