@@ -8,13 +8,15 @@ for name in [name for name in os.environ if name.startswith("TORUS_") and name !
     del os.environ[name]
 os.environ.setdefault("TORUS_PLATFORM", "cpu")
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["PYTHONWARNINGS"] = REFUSALS = "error:A TPU would refuse"  # In child processes too.
 CACHE = os.environ["TORUS_CACHE_DIR"] = tempfile.mkdtemp(prefix="torus-tests-")
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
+from stand_in import machine  # noqa: E402
 from support import poisoned_padding  # noqa: E402
 
-from torch_torus import _tpu_compiler  # noqa: E402
+from torch_torus import _platforms, _tpu_compiler  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -33,6 +35,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
+    if _platforms.is_tpu():
+        torch.tpu.init()
+        os.environ["TPU_VISIBLE_CHIPS"] = "1"  # This process has the first, so its children do not.
     gc.freeze()  # Each full collection would walk PyTorch's databases and every library again.
 
 
@@ -40,6 +45,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "full_size: a job that only --full-size runs")
     config.addinivalue_line("markers", "tpu_compiler: needs libtpu; only --tpu-compiler runs it")
     config.addinivalue_line("filterwarnings", "error:.*has no TPU lowering")
+    config.addinivalue_line("filterwarnings", REFUSALS)
     config.add_cleanup(lambda: shutil.rmtree(CACHE, ignore_errors=True))
     if config.getoption("--tpu-compiler") and (obstacle := _tpu_compiler.obstacle()):
         raise pytest.UsageError(f"Nothing was checked. {obstacle}")
@@ -63,6 +69,13 @@ def mode(request):
 def plan_options(request):
     """For `torus plan`. There are none if it is to compile."""
     return ["--no-compile"] if request.param == "estimated" else []
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    """The variables that put a child process on the stand-in."""
+    with machine.with_stand_in(tmp_path_factory.mktemp("machine")) as variables:
+        yield variables
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Finding the hardware and the plugin, on a made-up machine. libtpu is never loaded here."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from stand_in.machine import Machine
 from support import python, run_python, torus
 
 import _torus_startup
@@ -14,29 +16,12 @@ from _torus_startup import hardware
 from torch_torus import _built_for, _installation, _libtpu, _platforms
 
 
-class Machine:
-    def __init__(self, root):
-        self.root = root
-        (root / "dev/vfio").mkdir(parents=True)
-
-    def add_pci_device(self, device_id, vendor="0x1ae0", node=True):
-        number = len(list(self.root.glob("sys/bus/pci/devices/*")))
-        folder = self.root / f"sys/bus/pci/devices/0000:00:{number:02}.0"
-        folder.mkdir(parents=True)
-        (folder / "vendor").write_text(f"{vendor}\n")
-        (folder / "device").write_text(f"{device_id}\n")
-        (folder / "iommu_group").symlink_to(f"../../../kernel/iommu_groups/{number}")
-        if node:
-            (self.root / f"dev/vfio/{number}").touch()
-        return self.root / f"dev/vfio/{number}"
-
-
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(hardware, "ROOT", tmp_path)
     monkeypatch.setattr(os, "environ", {})
-    (tmp_path / "proc").symlink_to("/proc")
-    return Machine(tmp_path)
+    with contextlib.closing(Machine(tmp_path)) as made_up:
+        yield made_up
 
 
 @pytest.fixture(params=["made-up", pytest.param("installed", marks=pytest.mark.tpu_compiler)])
@@ -49,6 +34,11 @@ def libtpu(request, tmp_path, monkeypatch):
     library.write_text("no library")
     monkeypatch.syspath_prepend(tmp_path / "packages")
     return library
+
+
+def start():
+    with _libtpu.starting():
+        pass
 
 
 def test_chips_are_told_from_other_pci_devices(machine, libtpu):
@@ -99,6 +89,7 @@ def test_a_chip_without_libtpu_is_an_error_and_no_move_to_the_cpu(machine, monke
         ("0x0063", {}, "0", "1,1,1"),
         ("0x0063", {"LOCAL_RANK": "2", "TPU_HOST_BOUNDS": "2,2,1"}, "2", "1,1,1"),
         ("0x006f", {"LOCAL_RANK": "1", "TPU_VISIBLE_DEVICES": "1,3"}, "3", "1,1,1"),
+        ("0x006f", {"TPU_VISIBLE_CHIPS": "2", "TPU_VISIBLE_DEVICES": "1"}, "2", "1,1,1"),
         ("0x0076", {"LOCAL_RANK": "3", "TPU_VISIBLE_CHIPS": "1"}, "1", "1,1,1,1"),
     ],
 )
@@ -106,37 +97,67 @@ def test_a_process_takes_one_device(machine, device_id, environ, index, bounds):
     for _ in range(4):
         machine.add_pci_device(device_id)
     os.environ.update(environ, LIBTPU_INIT_ARGS="--mine")
-    _libtpu.prepare()
-    assert os.environ["TPU_VISIBLE_CHIPS"] == os.environ["TPU_VISIBLE_DEVICES"] == index
-    assert os.environ["TPU_PROCESS_BOUNDS"] == os.environ["TPU_HOST_BOUNDS"] == bounds
-    assert os.environ["LIBTPU_INIT_ARGS"].startswith("--mine --")
+    before = dict(os.environ)
+    with _libtpu.starting():
+        assert os.environ["TPU_VISIBLE_CHIPS"] == os.environ["TPU_VISIBLE_DEVICES"] == index
+        assert os.environ["TPU_PROCESS_BOUNDS"] == os.environ["TPU_HOST_BOUNDS"] == bounds
+        assert os.environ["LIBTPU_INIT_ARGS"].startswith("--mine --")
+    assert os.environ == before
+
+
+def test_a_start_that_fails_leaves_no_variables(machine):
+    machine.add_pci_device("0x0063")
+    with pytest.raises(RuntimeError, match="could not start the TPU: no"), _libtpu.starting():
+        raise RuntimeError("no")
+    assert os.environ == {}
 
 
 def test_a_launchers_layout_is_left_alone(machine):
     machine.add_pci_device("0x0063")
     os.environ["TPU_PROCESS_BOUNDS"] = "2,2,1"
-    _libtpu.prepare()
-    assert os.environ["TPU_PROCESS_BOUNDS"] == "2,2,1" and "TPU_VISIBLE_CHIPS" not in os.environ
+    with _libtpu.starting():
+        assert os.environ["TPU_PROCESS_BOUNDS"] == "2,2,1" and "TPU_VISIBLE_CHIPS" not in os.environ
+
+
+def test_devices_can_be_chosen_by_their_files(machine):
+    nodes = [str(machine.add_pci_device("0x0063")) for _ in range(4)]
+    os.environ.update(TPU_VISIBLE_DEVICE_PATHS=f"{nodes[1]},{nodes[3]}", LOCAL_RANK="1")
+    assert _platforms.devices_on_host() == 2
+    with _libtpu.starting():
+        assert os.environ["TPU_VISIBLE_DEVICE_PATHS"] == nodes[3]
+        assert os.environ["TPU_VISIBLE_CHIPS"] == "3"
+    os.environ["TPU_VISIBLE_DEVICE_PATHS"] = "/dev/vfio/9"
+    with pytest.raises(ValueError, match="has '/dev/vfio/9', but the TPU's files are"):
+        start()
+
+
+def test_only_a_device_file_is_a_way_to_a_chip(machine):
+    machine.add_pci_device("0x0063", node=False).touch()  # As a sandbox does.
+    machine.add_pci_device("0x0063", node=False)
+    (machine.root / "sys/bus/pci/devices/0000:00:01.0/vfio-dev/vfio5").mkdir(parents=True)
+    node = machine.add_device_file("dev/vfio/devices/vfio5")
+    assert hardware.find_chips() == [("v5e", None), ("v5e", node)]
 
 
 def test_a_chip_that_a_container_was_not_given_is_explained(machine):
     machine.add_pci_device("0x0063", node=False)
     with pytest.raises(RuntimeError, match="pass the devices in"):
-        _libtpu.prepare()
+        start()
 
 
 def test_a_chip_that_is_too_old_is_refused(machine):
     machine.add_pci_device("0x0027")
     with pytest.raises(RuntimeError, match="v4 or later"):
-        _libtpu.prepare()
+        start()
 
 
 def test_the_process_that_holds_the_chip_is_named(machine):
     node = machine.add_pci_device("0x0063")
-    with node.open() as held, subprocess.Popen(["sleep", "60"], stdin=held) as holder:
+    held = os.fdopen(os.open(node, os.O_RDONLY | os.O_NOCTTY))
+    with held, subprocess.Popen(["sleep", "60"], stdin=held) as holder:
         try:
             with pytest.raises(RuntimeError, match=f"{node} is held by process {holder.pid} "):
-                _libtpu.prepare()
+                start()
             assert f"process {holder.pid} " in _libtpu.explain(RuntimeError("open failed"))
         finally:
             holder.kill()

@@ -19,12 +19,14 @@ namespace torus::aten {
 constexpr c10::DeviceType kDeviceType = c10::DeviceType::PrivateUse1;
 constexpr int kMaxDevices = 64;
 
+/// What the device is, or in a rehearsal, what it stands for. It decides only what falls back.
+enum class Hardware : uint8_t { kOther, kHost, kTpu };
+
 struct Switches {
   std::atomic<engine::Mode> mode = engine::Mode::kFused;
   std::atomic<bool> check_nans = true;
   std::atomic<bool> allow_fallback = true;
-  /// Whether the device is only this host's processor, where LAPACK beats Jacobi's method by far.
-  std::atomic<bool> prefer_lapack = false;
+  std::atomic<Hardware> hardware = Hardware::kOther;
   /// Overrides PyTorch's own setting for float32 products.
   std::atomic<std::optional<ir::Precision>> precision;
   /// Whether float32 products are rounded as on a TPU, whatever the platform.

@@ -84,6 +84,12 @@ c10::Device device_of(c10::ArrayRef<c10::IValue> arguments) {
   return device;
 }
 
+void require_fallback_allowed(const std::string& op, engine::Site site) {
+  TORCH_CHECK_NOT_IMPLEMENTED(switches().allow_fallback, op, " ", site.describe(),
+                              " has no TPU lowering for these arguments, and TORUS_FALLBACK=error "
+                              "forbids running it on the CPU.");
+}
+
 void count_and_warn(const std::string& op, engine::Site site, std::string_view complaint) {
   runtime().stats().journal.note(engine::Journal::Event::kFallback, site, op);
   if (!FallbackCounts::global().add(op)) return;
@@ -105,6 +111,12 @@ void boxed_fallback(const c10::OperatorHandle& op, Stack* stack) {
 
 }  // namespace
 
+void note_fallback(const std::string& op, std::string_view complaint) {
+  const engine::Site site = Origin::current().site;
+  require_fallback_allowed(op, site);
+  count_and_warn(op, site, complaint);
+}
+
 Stack rehearse(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
                const std::function<at::Tensor(const at::Tensor&)>& stand_in) {
   Stack stack = cpu_arguments(op.schema(), arguments, stand_in, [](const c10::IValue& /*given*/) {
@@ -122,9 +134,7 @@ Stack fall_back(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> argume
                 std::string_view complaint) {
   const c10::FunctionSchema& schema = op.schema();
   const engine::Site site = Origin::current().site;
-  TORCH_CHECK_NOT_IMPLEMENTED(switches().allow_fallback, schema.name(), " ", site.describe(),
-                              " has no TPU lowering for these arguments, and TORUS_FALLBACK=error "
-                              "forbids running it on the CPU.");
+  require_fallback_allowed(schema.name(), site);
   TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
                               schema.name(),
                               " has no TPU lowering, and no CPU kernel to fall back on.");

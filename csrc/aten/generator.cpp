@@ -33,7 +33,7 @@ class Generator final : public c10::GeneratorImpl {
     at::detail::check_rng_state(state);
     TORCH_CHECK(state.numel() == sizeof state_, "A TPU generator's state has ", sizeof state_,
                 " bytes, but got ", state.numel());
-    Draw given;
+    State given;
     std::memcpy(&given, state.data(), sizeof given);
     set_offset(given.offset);
     state_.seed = given.seed;
@@ -46,13 +46,18 @@ class Generator final : public c10::GeneratorImpl {
   }
 
  private:
+  struct State {
+    uint64_t seed = 0;
+    uint64_t offset = 0;
+  };
+
   Generator* clone_impl() const override {
     auto* copy = new Generator(device().index());
     copy->state_ = state_;
     return copy;
   }
 
-  Draw state_{c10::default_rng_seed_val, 0};
+  State state_{c10::default_rng_seed_val, 0};
 };
 
 }  // namespace
@@ -78,8 +83,12 @@ Draw draw(const std::optional<at::Generator>& generator, c10::DeviceIndex device
   TORCH_CHECK(source.device().type() == kDeviceType,
               "Expected a 'tpu' device type for generator but found '", source.device().type(),
               "'");
+  thread_local int64_t last_turn = -1;
+  thread_local uint64_t base = 0;
+  const int64_t turn = runtime().device(device).turn();
   const std::lock_guard lock(source.mutex());
-  const Draw taken{source.current_seed(), source.get_offset()};
+  if (std::exchange(last_turn, turn) != turn) base = source.get_offset();
+  const Draw taken{source.current_seed(), source.get_offset(), base};
   source.set_offset(taken.offset + words);
   return taken;
 }

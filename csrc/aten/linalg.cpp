@@ -20,8 +20,9 @@ using at::Tensor;
 
 bool is_for_lapack(const Tensor& matrices) {
   constexpr int64_t kLargestForJacobi = 32;
-  return switches().prefer_lapack && switches().allow_fallback && Capture::current() == nullptr &&
-         matrices.dim() >= 2 && std::min(matrices.size(-2), matrices.size(-1)) > kLargestForJacobi;
+  return switches().hardware == Hardware::kHost && switches().allow_fallback &&
+         Capture::current() == nullptr && matrices.dim() >= 2 &&
+         std::min(matrices.size(-2), matrices.size(-1)) > kLargestForJacobi;
 }
 
 void decompose(const c10::OperatorHandle& op, torch::jit::Stack* stack) {

@@ -14,6 +14,7 @@
 #include "aten/overlap.h"
 #include "aten/padding.h"
 #include "aten/recording.h"
+#include "aten/tpu_limits.h"
 
 namespace torus::aten {
 namespace {
@@ -89,6 +90,7 @@ std::optional<Operator::Results> Operator::attempt(c10::ArrayRef<c10::IValue> ar
   check_numbers(binding_, arguments);
   const RecipeRef recipe = recipe_for(signature);
   if (!recipe) {
+    if (retype_doubles_on_host(signature.tensors())) return std::nullopt;
     Results results;
     for (c10::IValue& result : fall_back(binding_.overload, arguments)) {
       results.push_back(std::move(result).toTensor());
@@ -120,6 +122,7 @@ Operator::RecipeRef Operator::recipe_for(const Signature& signature) {
     }
   }
   std::optional<ops::Recipe> traced = signature.trace(recipe.get());
+  if (traced && traced->fragment && !stays_on_device(*traced->fragment, signature)) traced.reset();
   recipe = traced ? std::make_shared<const ops::Recipe>(std::move(*traced)) : nullptr;
   const std::lock_guard lock(mutex_);
   if (recipes_.size() >= kMaxRecipes) recipes_.clear();

@@ -72,12 +72,6 @@ int64_t batch_rank(const Node& node) {
   return std::ssize(node.types[0].dims) - (node.prim == Prim::kFft ? 1 : 2);
 }
 
-bool is_running(const Node& window, int64_t axis, int64_t size) {
-  const Window moves = Window::of(window);
-  return size > 1 && moves.sizes[axis] == size && moves.low[axis] == size - 1 &&
-         moves.high[axis] == 0 && moves.strides[axis] == 1 && moves.dilations[axis] == 1;
-}
-
 /// The verdict on one node, from those on its operands.
 class Layouts::Inference {
  public:
@@ -185,6 +179,11 @@ class Layouts::Inference {
         return compacted_along(operand(0), list(0));
       case Prim::kSort:
         return compacted_along(strongest_of(node_.operands.size()), list(0));
+      case Prim::kTopK: {
+        Shape shape = operand(0);
+        shape.back() = free_axis(dims(), rank() - 1, shape.back());
+        return shape;
+      }
       case Prim::kReduce:
         return pick(strongest_of(node_.types.size()), other_axes(std::ssize(operand(0)), list(0)));
       case Prim::kReduceWindow:
@@ -313,7 +312,7 @@ class Layouts::Inference {
     const Window window = Window::of(node_);
     Shape shape = strongest_of(node_.types.size());
     for (int64_t axis = 0; axis < rank(); ++axis) {
-      if (is_running(node_, axis, size_of(shape[axis]))) {
+      if (window.runs_along(axis, size_of(shape[axis]))) {
         shape[axis] = compacted(shape[axis], judge_);
       } else if (!window.stands_still(axis)) {
         shape[axis] = positions(shape[axis], axis, window, axis);

@@ -56,7 +56,5 @@ Shape adopted(Shape shape, Judge& judge);
 Axis compacted(const Axis& axis, Judge& judge);
 /// How many leading axes a transform or a matrix routine only repeats itself along.
 int64_t batch_rank(const ir::Node& node);
-/// Whether a window along `axis` is a running reduction, and so grows with the axis.
-bool is_running(const ir::Node& window, int64_t axis, int64_t size);
 
 }  // namespace torus::bounds

@@ -55,7 +55,7 @@ Values Translator::windows(Request& request) {
   Shape source = request.shape;
   Dims moving;
   for (int64_t axis = 0; axis < request.rank(); ++axis) {
-    if (is_running(node, axis, size_of(natural(node, 0)[axis]))) {
+    if (window.runs_along(axis, size_of(natural(node, 0)[axis]))) {
       compact_result(request, axis);
       source[axis] = request.shape[axis];
       window.sizes[axis] = room_of(source[axis]);
@@ -94,6 +94,21 @@ Values Translator::sort(Request& request) {
   });
   results.pop_back();
   return results;
+}
+
+// The padding ties with the lowest number at best, and comes after every element.
+Values Translator::top_k(Request& request) {
+  const int64_t last = request.rank() - 1;
+  compact_result(request, last);
+  Shape source = request.shape;
+  source[last] = compact_axis(request.node, 0, last);
+  const Value x = operand(request.node, 0, source);
+  const Value filler = lowest(builder_, x.dtype());
+  const int64_t k = room_of(request.shape[last]);
+  const Dims none(x.rank(), 0);
+  Dims more = none;
+  more[last] = std::max<int64_t>(k - x.dim(last), 0);
+  return ir::top_k(pad(places_.masked(x, source, {last}, filler), filler, none, more), k);
 }
 
 Value Translator::dot(Request& request) {

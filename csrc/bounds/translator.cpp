@@ -93,6 +93,8 @@ Translator::Built Translator::build(int32_t index, const Shape& wanted) {
       return all(windows(request));
     case Prim::kSort:
       return all(sort(request));
+    case Prim::kTopK:
+      return all(top_k(request));
     case Prim::kDot:
       return one(dot(request));
     case Prim::kConvolution:

@@ -66,6 +66,7 @@ class Translator {
   ir::Values reduction(Request& request);
   ir::Values windows(Request& request);
   ir::Values sort(Request& request);
+  ir::Values top_k(Request& request);
   ir::Value dot(Request& request);
   ir::Value convolution(Request& request);
 

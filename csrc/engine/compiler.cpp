@@ -26,6 +26,7 @@ Compiler::Compiler(const pjrt::Client& client, CompilerSettings settings, Stats&
       keys_(settings.plugin_identity, client.platform_name(),
             client.kind_of(client.devices().at(0)), options_),
       dry_run_(settings.dry_run),
+      audit_(std::move(settings.audit)),
       dump_directory_(std::move(settings.dump_directory)),
       disk_(std::move(settings.cache_directory), settings.cache_bytes, settings.cache_is_private) {
   const unsigned count = std::clamp(std::thread::hardware_concurrency(), 1U, kMaxThreads);

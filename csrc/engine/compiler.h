@@ -15,6 +15,8 @@
 
 namespace torus::engine {
 
+class Audit;
+
 struct CompilerSettings {
   pjrt::Options xla_flags;
   std::filesystem::path cache_directory;
@@ -26,6 +28,8 @@ struct CompilerSettings {
   /// Programs are then neither compiled nor run: see `DryRun`.
   bool dry_run = false;
   bool cache_is_private = false;
+  /// If set, each program's first run is given to it.
+  std::shared_ptr<Audit> audit;
 };
 
 struct Program {
@@ -81,6 +85,7 @@ class Compiler {
   pjrt::Executable compile_now(const Plan& plan) const;
 
   bool is_dry_run() const { return dry_run_; }
+  Audit* audit() const { return audit_.get(); }
 
   /// Starts no further compile. Returns whether the running ones ended within `patience`.
   bool stop(std::chrono::milliseconds patience);
@@ -106,6 +111,7 @@ class Compiler {
   const std::string options_;
   const CacheKeys keys_;
   const bool dry_run_;
+  const std::shared_ptr<Audit> audit_;
   const std::filesystem::path dump_directory_;
   DiskCache disk_;
 

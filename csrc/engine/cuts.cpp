@@ -4,6 +4,7 @@
 #include <bit>
 #include <numeric>
 #include <tuple>
+#include <unordered_set>
 
 namespace torus::engine {
 namespace {
@@ -67,6 +68,22 @@ Repeats leading_repeats(std::span<const Op> ops) {
     if (const size_t count = (end - ops.begin()) / length; count > 1) return {length, count};
   }
   return {};
+}
+
+size_t count_within_argument_limit(std::span<const Op> ops) {
+  size_t at_most = 0;
+  for (const Op& op : ops) at_most += op.inputs.size() + op.writes.size() + op.scalars.size();
+  if (at_most <= ir::kMaxProgramArguments) return ops.size();
+
+  std::unordered_set<const Value*> known;
+  size_t arguments = 0;
+  for (size_t i = 0; i < ops.size(); ++i) {
+    arguments += ops[i].scalars.size();
+    ops[i].for_each_source([&](const Value& each) { arguments += known.insert(&each).second; });
+    if (arguments > ir::kMaxProgramArguments) return std::max<size_t>(i, 1);
+    for (const ValueRef& output : ops[i].outputs) known.insert(output.get());
+  }
+  return ops.size();
 }
 
 void group_into_lanes(std::span<Op> run, uint64_t first_serial) {

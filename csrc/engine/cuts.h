@@ -37,6 +37,9 @@ struct Repeats {
 /// The shortest segment with a matmul or a convolution that `ops` begin with twice or more, if any.
 Repeats leading_repeats(std::span<const Op> ops);
 
+/// How many of the first `ops` make a program with no more arguments than a TPU takes. At least 1.
+size_t count_within_argument_limit(std::span<const Op> ops);
+
 /// Reorders a run of `_foreach_` ops so that all the work on one tensor, a lane, is together, and
 /// ranks the ends of lanes best. An optimizer then repeats with the model's layers, and its
 /// programs do not grow with their number. `first_serial` is that of `run[0]`.

@@ -118,6 +118,7 @@ Hold Device::upload(TypeRef type, const void* data, bounds::ShapeRef padding, Si
   }
   const Timestamp start = Timeline::Clock::now();
   value->adopt(client_.upload(device_, *value->type(), data), memory_.ledger());
+  ++stats_.uploads;
   note_transfer(Timeline::Kind::kUpload, *value.ref(), site, start);
   return value;
 }
@@ -144,14 +145,25 @@ void Device::fetch(const Hold& value, std::span<std::byte> destination, Site sit
   cut_if_queued(*value.ref());
   lock.unlock();
   if (value->arrival) value->arrival->wait();
+  const std::shared_ptr<EarlyCopy> early = start_early_copy(*value.ref());
   flights_.wait(value->ticket);
   const Taint taint = taint_of(*value.ref());
   if (taint.raises_for(Strand::current())) raise(taint);
   if (const auto& fill = value->fill() ? value->fill() : taint.fill) return fill->fill(destination);
   if (compiler_.is_dry_run()) return dry_run().read(*value.ref(), destination);
   const Timestamp start = Timeline::Clock::now();
-  value->buffer().read(value->type()->dims.size(), destination);
+  if (early) {
+    early->finish(destination);
+  } else {
+    value->buffer().read(value->type()->dims.size(), destination);
+  }
   note_transfer(Timeline::Kind::kDownload, *value.ref(), site, start);
+}
+
+std::shared_ptr<EarlyCopy> Device::start_early_copy(const Value& value) {
+  if (client_.is_on_host() || value.type()->bytes() > EarlyCopy::kMaxBytes) return nullptr;
+  flights_.wait_until_launched(value.ticket);
+  return value.buffer() ? EarlyCopy::start(value.buffer(), *value.type()) : nullptr;
 }
 
 bool Device::is_queued(const Hold& value) {

@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include "engine/early_copy.h"
 #include "engine/exchange.h"
 #include "engine/launcher.h"
 #include "engine/track.h"
@@ -115,6 +116,8 @@ class Device {
   /// Throws the error, and counts the caller as told.
   [[noreturn]] void raise(const Taint& taint);
   void raise_standing();
+  /// Null where it would gain nothing.
+  std::shared_ptr<EarlyCopy> start_early_copy(const Value& value);
   void note_transfer(Timeline::Kind kind, const Value& value, Site site, Timestamp start) const;
   /// The exchanges that have not finished. A receive may be posted long before its send.
   std::vector<SignalRef> open_exchanges(bool with_receives);

@@ -1,11 +1,13 @@
 #include "engine/dry_run.h"
 
+#include "base/tiles.h"
+
 namespace torus::engine {
 
 void DryRun::begin_life(const ValueRef& value, Site site) {
-  value->adopt({}, ledger_);
-  value->life =
-      std::make_shared<Life>(value->type()->bytes(), site, event_count_.load(), event_count_);
+  const int64_t bytes = is_tiled_ ? tiled_bytes(*value->type()) : value->type()->bytes();
+  value->charge(bytes, ledger_);
+  value->life = std::make_shared<Life>(bytes, site, event_count_.load(), event_count_);
   value->life->value = value;
   record_.lives.push_back(value->life);
 }

@@ -45,6 +45,10 @@ class DryRun {
   DryRun(const pjrt::Client& client, PJRT_Device* device, const Compiler& compiler, Ledger& ledger)
       : ledger_(ledger), reader_(client, device, compiler) {}
 
+  /// From now on, buffers take what they would on a TPU.
+  void pad_to_tiles() { is_tiled_ = true; }
+  bool is_tiled() const { return is_tiled_; }
+
   void launch(ProgramRef program, const Bindings& bindings);
   void upload(const ValueRef& value, const void* data, Site site);
   /// See `ShadowReader`.
@@ -59,6 +63,7 @@ class DryRun {
 
   Ledger& ledger_;
   std::atomic<int64_t> event_count_ = 0;
+  std::atomic<bool> is_tiled_ = false;
 
   std::mutex mutex_;
   Record record_;

@@ -173,10 +173,22 @@ bool Flights::is_complete(Ticket ticket) {
   return complete(ticket);
 }
 
-void Flights::wait(Ticket ticket) {
-  linger([&] { return is_complete(ticket); });
+template <class Predicate>
+void Flights::wait_until(const Predicate& done) {
+  linger([&] {
+    const std::lock_guard lock(mutex_);
+    return done();
+  });
   std::unique_lock lock(mutex_);
-  wait_interruptibly(lock, changed_, [&] { return complete(ticket); });
+  wait_interruptibly(lock, changed_, done);
+}
+
+void Flights::wait(Ticket ticket) {
+  wait_until([&] { return complete(ticket); });
+}
+
+void Flights::wait_until_launched(Ticket ticket) {
+  wait_until([&] { return closed_ >= ticket; });
 }
 
 bool Flights::checked(Ticket ticket) const {
@@ -186,13 +198,7 @@ bool Flights::checked(Ticket ticket) const {
 }
 
 void Flights::wait_for_checks(Ticket ticket) {
-  const auto done = [&] { return closed_ >= ticket && checked(ticket); };
-  linger([&] {
-    const std::lock_guard lock(mutex_);
-    return done();
-  });
-  std::unique_lock lock(mutex_);
-  wait_interruptibly(lock, changed_, done);
+  wait_until([&] { return closed_ >= ticket && checked(ticket); });
 }
 
 void Flights::block_for_checks() {

@@ -71,6 +71,8 @@ class Flights {
   bool is_complete(Ticket ticket);
   /// Interruptible, and raises no error.
   void wait(Ticket ticket);
+  /// Interruptible.
+  void wait_until_launched(Ticket ticket);
   /// Waits only until the work up to `ticket` is launched, and it is known which of its values a
   /// failed check has spoiled. Interruptible.
   void wait_for_checks(Ticket ticket);
@@ -78,6 +80,9 @@ class Flights {
   void block_for_checks();
 
  private:
+  /// For a caller's thread. `done` is called with the mutex.
+  template <class Predicate>
+  void wait_until(const Predicate& done);
   bool has_room() const;
   bool complete(Ticket ticket) const;
   bool checked(Ticket ticket) const;

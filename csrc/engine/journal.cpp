@@ -80,6 +80,7 @@ Cause explain(const std::vector<ir::FragmentRef>& earlier, const ir::Fragment& n
 
 void Journal::note_compile(const Plan& plan, const std::vector<Site>& sites, int64_t turn) {
   const std::lock_guard lock(mutex_);
+  note_findings(plan, sites);
   if (forms_.size() > kMaxOps) forms_.clear();
   const auto has = [](const std::vector<ir::FragmentRef>& forms, const ir::Fragment& step) {
     return std::ranges::any_of(forms,
@@ -112,6 +113,17 @@ void Journal::note_compile(const Plan& plan, const std::vector<Site>& sites, int
     if (has(forms, *plan.steps[i])) continue;
     if (forms.size() == kMaxForms) forms.erase(forms.begin());
     forms.push_back(plan.steps[i]);
+  }
+}
+
+void Journal::note_findings(const Plan& plan, const std::vector<Site>& sites) {
+  for (size_t i = 0; i < plan.steps.size(); ++i) {
+    ir::BrokenRules broken = plan.steps[i]->broken_rules;
+    if (i == 0) broken |= ir::rules_broken_by_arguments(plan.argument_count());
+    for (size_t rule = 0; broken.any(); ++rule, broken >>= 1) {
+      if (broken[0])
+        findings_.insert({rule, plan.steps[i]->op_name, sites[i].id, sites[i].backward});
+    }
   }
 }
 
@@ -163,8 +175,14 @@ std::vector<Journal::Entry> Journal::entries() {
   return all;
 }
 
+std::set<Journal::Finding> Journal::findings() {
+  const std::lock_guard lock(mutex_);
+  return findings_;
+}
+
 void Journal::reset() {
   const std::lock_guard lock(mutex_);
+  findings_.clear();
   entries_.clear();
   std::erase_if(streaks_, [](const auto& line) { return !line.second.warned; });
 }

@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <unordered_map>
 
 #include "engine/plan.h"
@@ -11,7 +12,8 @@
 
 namespace torus::engine {
 
-/// The slow events, by the user's line, and the cause of each recompile. Thread-safe.
+/// By the user's line: the slow events, why each recompile came, and what a TPU dislikes.
+/// Thread-safe.
 class Journal {
  public:
   enum class Event : uint8_t { kCompile, kRead, kFallback, kPlaceholder };
@@ -22,6 +24,15 @@ class Journal {
     int64_t count = 0;
     /// The latest few: what changed before a recompile, or the ops that fell back.
     std::vector<std::string> details;
+  };
+
+  /// An op of a compiled program that breaks one of `ir::tpu_rules()`.
+  struct Finding {
+    size_t rule = 0;
+    std::string op;
+    uint32_t site = 0;
+    bool backward = false;
+    auto operator<=>(const Finding&) const = default;
   };
 
   struct Warning {
@@ -41,6 +52,7 @@ class Journal {
   void note(Event event, Site site, const std::string& detail = {});
 
   std::vector<Entry> entries();
+  std::set<Finding> findings();
   void reset();
   /// The warning that is due, if any. Cheap if there is none.
   std::optional<Warning> take_warning();
@@ -55,10 +67,12 @@ class Journal {
   };
 
   void add(Event event, Site site, const std::string& detail);
+  void note_findings(const Plan& plan, const std::vector<Site>& sites);
   void count_recompile(Site site, int64_t turn, const std::string& cause);
 
   std::mutex mutex_;
   std::map<std::tuple<Event, uint32_t, bool>, Entry> entries_;
+  std::set<Finding> findings_;
   /// The latest forms in which each op on each line was compiled.
   std::unordered_map<uint64_t, std::vector<ir::FragmentRef>> forms_;
   std::map<uint32_t, Streak> streaks_;

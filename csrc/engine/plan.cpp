@@ -60,6 +60,12 @@ int64_t Plan::operation_count() const {
   return count;
 }
 
+size_t Plan::argument_count() const {
+  size_t count = inputs.size();
+  for (const ir::FragmentRef& step : steps) count += step->scalars.size();
+  return count;
+}
+
 size_t costliest_of(const std::vector<ir::FragmentRef>& steps) {
   const auto cost = [](const ir::FragmentRef& step) {
     std::pair<double, int64_t> total;

@@ -57,6 +57,7 @@ struct Plan {
   /// How many steps have checks. Their statuses form one more output, if there are any.
   int64_t checked_steps() const;
   int64_t operation_count() const;
+  size_t argument_count() const;
   /// For profiles, such as `LlamaMLP.forward_mm_3fa2`. `sites` are those of the steps.
   std::string name(const std::vector<Site>& sites) const;
 

@@ -66,13 +66,16 @@ void Queue::close_foreach_run() {
 }
 
 void Queue::cut(size_t length) {
-  if (length == 0) return;
-  Segment segment = seal(std::span(ops_).subspan(sealed_, length));
-  sealed_ += length;
-  if (sealed_ >= 4 * waiting().size()) {
-    ops_.erase(ops_.begin(), ops_.begin() + static_cast<ptrdiff_t>(std::exchange(sealed_, 0)));
+  while (length > 0) {
+    const size_t part = count_within_argument_limit(waiting().first(length));
+    Segment segment = seal(std::span(ops_).subspan(sealed_, part));
+    sealed_ += part;
+    length -= part;
+    if (sealed_ >= 4 * waiting().size()) {
+      ops_.erase(ops_.begin(), ops_.begin() + static_cast<ptrdiff_t>(std::exchange(sealed_, 0)));
+    }
+    if (!segment.plan.steps.empty()) sink_(std::move(segment));
   }
-  if (!segment.plan.steps.empty()) sink_(std::move(segment));
 }
 
 }  // namespace torus::engine

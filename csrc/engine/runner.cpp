@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/audit.h"
 #include "engine/retry.h"
 #include "ir/guard.h"
 
@@ -43,10 +44,6 @@ Launch::Launch(ProgramRef to_run, Bindings data)
   for (size_t i = 0; i < bindings.inputs.size(); ++i) {
     if (program->plan.inputs[i].is_donated()) bytes -= bindings.inputs[i]->type()->bytes();
   }
-}
-
-size_t Runner::ScalarHash::operator()(const Scalar& scalar) const {
-  return mix(mix(static_cast<uint64_t>(scalar.dtype), scalar.bits[0]), scalar.bits[1]);
 }
 
 void Runner::run(Launch& launch) {
@@ -171,19 +168,18 @@ void Runner::execute(Launch& launch, int32_t launch_id) {
   const pjrt::Executable& executable = launch.program->executable.get();
   Bindings& bindings = launch.bindings;
 
-  if (scalars_.size() > kMaxScalars) scalars_.clear();
-  std::vector<PJRT_Buffer*> arguments;
+  const std::vector<PJRT_Buffer*> arguments = arguments_of(bindings);
   std::vector<Flight::Source> sources;
-  arguments.reserve(bindings.inputs.size() + bindings.scalars.size());
   for (size_t i = 0; i < bindings.inputs.size(); ++i) {
     const Value& input = *bindings.inputs[i];
-    const std::optional<Scalar>& fill = input.fill();
-    arguments.push_back(fill ? upload(*fill) : input.buffer().get());
     if (input.outcome && !input.outcome->is_known_sound()) {
       sources.push_back({i, input.outcome, input.place_in_outcome});
     }
   }
-  for (const Scalar& scalar : bindings.scalars) arguments.push_back(upload(scalar));
+
+  if (Audit* audit = compiler_.audit(); audit != nullptr && !*launch.program->has_run) {
+    audit->check({client_, device_, compiler_}, *launch.program, bindings, arguments);
+  }
 
   const Timestamp launched = std::chrono::steady_clock::now();
   std::unique_ptr<Timeline::Span> span;
@@ -239,10 +235,22 @@ void Runner::execute(Launch& launch, int32_t launch_id) {
   flights_.add(std::move(flight), std::move(events));
 }
 
-PJRT_Buffer* Runner::upload(const Scalar& scalar) {
-  pjrt::Buffer& buffer = scalars_[scalar];
-  if (!buffer) buffer = client_.upload(device_, {scalar.dtype, {}}, scalar.bits.data());
-  return buffer.get();
+std::vector<PJRT_Buffer*> Runner::arguments_of(const Bindings& bindings) {
+  std::vector<Scalar> numbers;
+  for (const ValueRef& input : bindings.inputs) {
+    if (const std::optional<Scalar>& fill = input->fill()) numbers.push_back(*fill);
+  }
+  numbers.insert(numbers.end(), bindings.scalars.begin(), bindings.scalars.end());
+  const std::vector<PJRT_Buffer*> uploaded = scalars_.buffers_for(numbers);
+
+  std::vector<PJRT_Buffer*> arguments;
+  arguments.reserve(bindings.inputs.size() + bindings.scalars.size());
+  auto next = uploaded.begin();
+  for (const ValueRef& input : bindings.inputs) {
+    arguments.push_back(input->fill() ? *next++ : input->buffer().get());
+  }
+  arguments.insert(arguments.end(), next, uploaded.end());
+  return arguments;
 }
 
 void Runner::abandon(const Plan& plan, const Bindings& bindings, const FailureRef& failure) {

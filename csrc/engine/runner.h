@@ -1,9 +1,8 @@
 #pragma once
 
-#include <unordered_map>
-
 #include "engine/flights.h"
 #include "engine/memory.h"
+#include "engine/scalar_pool.h"
 #include "engine/segment.h"
 
 namespace torus::engine {
@@ -24,7 +23,6 @@ struct Launch {
 /// Carries out launches on the launcher's thread, and saves what it can of those that fail.
 class Runner {
  public:
-  static constexpr size_t kMaxScalars = 4096;
   /// Up to this much of what a program overwrites is kept through its first run.
   static constexpr int64_t kMaxSparedBytes = int64_t{64} << 20;
 
@@ -35,7 +33,8 @@ class Runner {
         compiler_(compiler),
         memory_(memory),
         flights_(flights),
-        stats_(stats) {}
+        stats_(stats),
+        scalars_(client, device, compiler, stats) {}
 
   void run(Launch& launch);
   /// From any thread. Nothing more is retried.
@@ -43,10 +42,6 @@ class Runner {
   bool is_stopping() const { return is_stopping_; }
 
  private:
-  struct ScalarHash {
-    size_t operator()(const Scalar& scalar) const;
-  };
-
   /// The failure that is known to stop any of the steps, or null.
   FailureRef inherited_by(const Bindings& bindings);
   void run_step_by_step(Launch& launch);
@@ -57,7 +52,7 @@ class Runner {
   /// If it throws, the inputs are as they were.
   void execute(Launch& launch, int32_t launch_id);
   std::vector<int64_t> inputs_to_spare(const Launch& launch) const;
-  PJRT_Buffer* upload(const Scalar& scalar);
+  std::vector<PJRT_Buffer*> arguments_of(const Bindings& bindings);
 
   /// Gives up on a program: its writes leave what was there, and its other outputs are lost.
   void abandon(const Plan& plan, const Bindings& bindings, const FailureRef& failure);
@@ -69,7 +64,7 @@ class Runner {
   Memory& memory_;
   Flights& flights_;
   Stats& stats_;
-  std::unordered_map<Scalar, pjrt::Buffer, ScalarHash> scalars_;
+  ScalarPool scalars_;
   std::atomic<bool> is_stopping_ = false;
 };
 

@@ -1,5 +1,6 @@
 #include "engine/runtime.h"
 
+#include "engine/audit.h"
 #include "engine/fork.h"
 
 namespace torus::engine {
@@ -21,6 +22,7 @@ bool Runtime::stop() {
   constexpr std::chrono::milliseconds kPatience{200};
   for (const auto& device : devices_) device->stop({});
   bool idle = compiler_.stop(kPatience);
+  if (Audit* audit = compiler_.audit()) idle = audit->stop(kPatience) && idle;
   for (const auto& device : devices_) idle = idle && device->stop(kPatience);
   return idle;
 }

@@ -15,6 +15,7 @@ struct Stats {
   std::atomic<int64_t> memory_cache_hits = 0;
   std::atomic<int64_t> disk_cache_hits = 0;
   std::atomic<int64_t> launches = 0;
+  std::atomic<int64_t> uploads = 0;
   std::atomic<int64_t> host_reads = 0;
   std::atomic<int64_t> retries = 0;
   Journal journal;
@@ -22,7 +23,7 @@ struct Stats {
   void reset() {
     journal.reset();
     for (auto* counter : {&compiles, &compile_nanoseconds, &compiled_operations, &memory_cache_hits,
-                          &disk_cache_hits, &launches, &host_reads, &retries}) {
+                          &disk_cache_hits, &launches, &uploads, &host_reads, &retries}) {
       *counter = 0;
     }
   }

@@ -12,13 +12,17 @@ void Scalar::fill(std::span<std::byte> bytes) const {
 
 void Value::adopt(pjrt::Buffer buffer, Ledger& ledger) {
   buffer_ = std::move(buffer);
+  charge(buffer_.bytes_on_device().value_or(type_->bytes()), ledger);
+}
+
+void Value::charge(int64_t bytes, Ledger& ledger) {
   ledger_ = &ledger;
-  ledger += type_->bytes();
+  ledger += charged_ = bytes;
 }
 
 pjrt::Buffer Value::release_buffer() {
   if (ledger_ == nullptr) return {};
-  *std::exchange(ledger_, nullptr) -= type_->bytes();
+  *std::exchange(ledger_, nullptr) -= charged_;
   if (life) life->end(role);
   if (in_forked_child()) buffer_.abandon();
   return std::move(buffer_);

@@ -30,7 +30,7 @@ struct Scalar {
   bool operator==(const Scalar&) const = default;
 };
 
-/// The bytes that one device's buffers take.
+/// The bytes that one device's buffers take, with the device's padding.
 using Ledger = std::atomic<int64_t>;
 
 /// What a tensor is to a training loop. Only a dry run is told.
@@ -62,6 +62,8 @@ class Value {
 
   const pjrt::Buffer& buffer() const { return buffer_; }
   void adopt(pjrt::Buffer buffer, Ledger& ledger);
+  /// Counts it as taking `bytes` until its buffer is released.
+  void charge(int64_t bytes, Ledger& ledger);
   pjrt::Buffer release_buffer();
 
   /// Set by the launcher; null for uploads and fills.
@@ -100,6 +102,7 @@ class Value {
   std::optional<Scalar> fill_;
   pjrt::Buffer buffer_;
   Ledger* ledger_ = nullptr;
+  int64_t charged_ = 0;
   std::atomic<int32_t> holds_ = 0;
 };
 

@@ -4,6 +4,7 @@
 
 #include "ir/fences.h"
 #include "ir/function.h"
+#include "ir/windows.h"
 
 namespace torus::ir {
 namespace {
@@ -96,7 +97,8 @@ Fragment::Fragment(std::string name, const Graph& graph, std::vector<Check> test
     updates_slice = updates_slice || node.prim == Prim::kDynamicUpdateSlice;
     heavy = heavy || node.prim == Prim::kDot || node.prim == Prim::kConvolution;
   }
-  if (updates_slice || std::ranges::count(graph.nodes, Prim::kScatter, &Node::prim) > 0) {
+  if (keeps_every_graph || updates_slice ||
+      std::ranges::count(graph.nodes, Prim::kScatter, &Node::prim) > 0) {
     this->graph = std::make_shared<const Graph>(graph);
   }
   for (const Use result : graph.results) {
@@ -104,7 +106,9 @@ Fragment::Fragment(std::string name, const Graph& graph, std::vector<Check> test
   }
   if (!checks.empty()) results.pop_back();
 
-  const Graph printed = fenced(graph);
+  const Graph plain = with_plain_windows(graph);
+  broken_rules = rules_broken_by(plain);
+  const Graph printed = fenced(plain);
   const Printer printer(printed, "%v");
   text = str("(", printer.arguments(), ") -> (", printer.types(printed.results), ") {\n",
              printer.body("  ", "func.return"), "}\n");

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <string>
 #include <vector>
@@ -7,6 +8,7 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "ir/products.h"
+#include "ir/tpu_rules.h"
 
 namespace torus::ir {
 
@@ -48,8 +50,10 @@ struct Fragment {
   bool heavy = false;
   /// Whether it writes into a part of a tensor.
   bool updates_slice = false;
-  /// Kept if it may do so, or scatters, for `guard_partial_write`.
+  /// Kept if it may do so, or scatters, for `guard_partial_write`; and in a dry run, for estimates.
   std::shared_ptr<const Graph> graph;
+  static inline std::atomic<bool> keeps_every_graph = false;
+  BrokenRules broken_rules;
   /// For each of the first results, the parameter whose storage it replaces, or -1.
   std::vector<int32_t> overwrites;
 

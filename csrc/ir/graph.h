@@ -93,6 +93,7 @@ namespace torus::ir {
   X(Subtract, "stablehlo.subtract")                       \
   X(Tan, "stablehlo.tan")                                 \
   X(Tanh, "stablehlo.tanh")                               \
+  X(TopK, "chlo.top_k")                                   \
   X(Transpose, "stablehlo.transpose")                     \
   X(TriangularSolve, "stablehlo.triangular_solve")        \
   X(While, "stablehlo.while")                             \

@@ -1,5 +1,6 @@
 #include "ir/reduce.h"
 
+#include <algorithm>
 #include <array>
 
 #include "ir/math.h"
@@ -111,6 +112,22 @@ Dims Window::positions(const Dims& input) const {
   return counts;
 }
 
+bool Window::is_dilated() const {
+  return std::ranges::any_of(dilations, [](int64_t dilation) { return dilation > 1; });
+}
+
+bool Window::runs_along(int64_t axis, int64_t size) const {
+  return size > 1 && sizes[axis] == size && low[axis] == size - 1 && high[axis] == 0 &&
+         strides[axis] == 1 && dilations[axis] == 1;
+}
+
+std::optional<int64_t> Window::scanned_axis(const Dims& input) const {
+  Dims moving = axes_between(0, std::ssize(input));
+  std::erase_if(moving, [&](int64_t axis) { return stands_still(axis); });
+  const bool scans = moving.size() == 1 && runs_along(moving[0], input[moving[0]]);
+  return scans ? std::optional(moving[0]) : std::nullopt;
+}
+
 std::vector<Dims> Window::lists() const {
   const size_t count = sizes.size();
   return {sizes, strides, low, high, or_ones(dilations, count), or_ones(input_dilations, count)};
@@ -119,6 +136,11 @@ std::vector<Dims> Window::lists() const {
 Window Window::of(const Node& node) {
   const std::vector<Dims>& lists = node.lists;
   return {lists.at(0), lists.at(1), lists.at(2), lists.at(3), lists.at(4), lists.at(5)};
+}
+
+bool has_64_bit_result(const Node& node) {
+  return std::ranges::any_of(node.types,
+                             [](const Type& type) { return size_of(real_type(type.dtype)) == 8; });
 }
 
 Values reduce_window(const Values& inputs, const Values& initial, const Window& window,
@@ -183,6 +205,13 @@ Values sort(const Values& inputs, int64_t axis, const Body& before) {
   return inputs[0].builder().add(Prim::kSort, types, inputs,
                                  str("dimension = ", axis, " : i64, is_stable = true"),
                                  Builder::region(scalars, before), {{axis}});
+}
+
+Values top_k(Value x, int64_t k) {
+  Dims dims = x.dims();
+  dims.back() = k;
+  return x.builder().add(Prim::kTopK, {{x.dtype(), dims}, {DType::kI32, dims}}, {x},
+                         str("k = ", k, " : i64"));
 }
 
 Value matmul(Value a, Value b, DType result, Precision precision) {

@@ -38,10 +38,18 @@ struct Window {
     return sizes[axis] == 1 && strides[axis] == 1 && low[axis] == 0 && high[axis] == 0;
   }
 
+  bool is_dilated() const;
+  /// Whether it gives the running reduction along `axis`, which has `size` elements.
+  bool runs_along(int64_t axis, int64_t size) const;
+  /// The one axis that it moves along over an input of these sizes, if it runs along that.
+  std::optional<int64_t> scanned_axis(const Dims& input) const;
+
   /// As the first of a node's `lists`, and back.
   std::vector<Dims> lists() const;
   static Window of(const Node& node);
 };
+
+bool has_64_bit_result(const Node& node);
 
 /// The window moves along the last axes.
 Values reduce_window(const Values& inputs, const Values& initial, const Window& window,
@@ -53,6 +61,9 @@ Value scan(Prim combine, Value x, int64_t axis);
 
 /// Stable. `before` takes a pair of scalars from each input in turn.
 Values sort(const Values& inputs, int64_t axis, const Body& before);
+/// The `k` largest along the last axis and their positions, the earlier of equals first. Compilers
+/// may differ about NaN.
+Values top_k(Value x, int64_t k);
 
 /// On a TPU: one, three or six bfloat16 passes over float32 operands.
 /// The last two spell out the roundings of the first two, for a platform that ignores precision.

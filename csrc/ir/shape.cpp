@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/masks.h"
 #include "ir/math.h"
 
 namespace torus::ir {
@@ -223,6 +224,7 @@ Value gather(Value x, const Dims& axes, const Values& indices) {
   const int64_t batch_rank = indices.at(0).rank();
   const Type type{x.dtype(), joined(indices[0].dims(), pick(x.dims(), other_axes(x.rank(), axes)))};
   if (type.elements() == 0 || x.elements() == 0) return full(x.builder(), type, 0);
+  if (const auto axis = axis_for_mask(x, indices)) return gather_by_mask(x, *axis, indices[*axis]);
   Dims sizes = x.dims();
   for (const int64_t axis : axes) sizes[axis] = 1;
   return x.builder().add(
@@ -241,6 +243,9 @@ Value scatter(Value x, const Dims& axes, const Values& indices, Value updates,
                       joined(indices[0].dims(), pick(x.dims(), other_axes(x.rank(), axes)))};
   require(updates.type() == expected, "expected updates of ", expected, ", not ", updates.type());
   if (updates.elements() == 0 || x.elements() == 0) return x;
+  if (const auto axis = axis_for_mask(x, indices)) {
+    return scatter_by_mask(x, *axis, indices[*axis], updates, combine);
+  }
   return x.builder().add(
       Prim::kScatter, {x.type()}, {x, stack_indices(indices), updates},
       str("scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = ",

@@ -36,6 +36,13 @@ size_t Call::position_of(Value argument) const {
   return found - arguments_.begin();
 }
 
+bool Call::repeats_along(Value argument, int64_t axis) const {
+  return std::ranges::any_of(arguments_, [&](const Tensor& tensor) {
+    return tensor.contents.use() == argument.use() && tensor.view.sizes[axis] > 1 &&
+           tensor.view.strides[axis] == 0;
+  });
+}
+
 Value Call::with_strides(Value result, Dims strides) {
   strides_.emplace_back(result, std::move(strides));
   return result;
@@ -48,7 +55,8 @@ void Call::overwrite(Value argument, Value contents) {
 
 Value Call::random_bits(const Dims& dims, Value round) {
   const Value key = builder.scalar(DType::kU64, {.index = kRandomSeed});
-  Value counter = builder.scalar(DType::kU64, {.index = kRandomCounter});
+  Value counter = builder.scalar(DType::kU64, {.index = kRandomBase});
+  counter = counter + builder.scalar(DType::kU64, {.index = kRandomStep});
   if (random_words_ > 0) counter = counter + builder.integer(DType::kU64, random_words_ / 4);
   random_words_ += (product(dims) + 3) / 4 * 4;
   return ir::random_bits(key, counter, round ? convert(round, DType::kU64) : like(key, 0), dims);

@@ -34,9 +34,11 @@ using Argument = std::variant<std::monostate, Value, Values, Number, Dims, std::
 
 // The values of `ir::Source::index`, besides the position of an argument.
 constexpr int32_t kRandomSeed = -1;
-constexpr int32_t kRandomCounter = -2;
-constexpr int32_t offset_source(int32_t tensor) { return -3 - tensor; }
-constexpr int32_t tensor_of_offset(int32_t source) { return -3 - source; }
+/// These two add up to the generator's counter.
+constexpr int32_t kRandomBase = -2;
+constexpr int32_t kRandomStep = -3;
+constexpr int32_t offset_source(int32_t tensor) { return -4 - tensor; }
+constexpr int32_t tensor_of_offset(int32_t source) { return -4 - source; }
 
 /// What a lowering may need besides its arguments.
 class Call {
@@ -64,6 +66,8 @@ class Call {
 
   /// How one of the call's tensors is laid out.
   const View& view_of(Value argument) const { return arguments_.at(position_of(argument)).view; }
+  /// Whether `argument` is one of the call's tensors, and was expanded along `axis`.
+  bool repeats_along(Value argument, int64_t axis) const;
   /// Returns `result`, which will get these dense strides whatever the lowering's layout.
   Value with_strides(Value result, Dims strides);
   /// Replaces the contents of one of the call's tensors, besides returning the results.

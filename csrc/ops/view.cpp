@@ -194,13 +194,24 @@ Values Access::starts(Builder& builder, Value offset) const {
   return values;
 }
 
+Dims Access::table_dims() const {
+  const int64_t row = moving_.size() > 1 ? view_.sizes[moving_.back()] : 1;
+  const auto is_whole = [&](int64_t axis) { return view_.strides[axis] % row == 0; };
+  const bool has_rows = row > 1 && !run_time_offset_ && view_.strides[moving_.back()] == 1 &&
+                        capacity_ % row == 0 && view_.offset % row == 0 &&
+                        std::all_of(moving_.begin(), moving_.end() - 1, is_whole);
+  return has_rows ? Dims{capacity_ / row, row} : Dims{capacity_};
+}
+
 Value Access::addresses(Builder& builder, Value offset) const {
   const DType dtype = offset_dtype();
-  const Dims dims = pick(view_.sizes, moving_);
-  Value address = run_time_offset_ ? offset : builder.integer(dtype, view_.offset);
-  for (int64_t i = 0; i < std::ssize(moving_); ++i) {
-    address =
-        address + builder.iota(dtype, dims, i) * builder.integer(dtype, view_.strides[moving_[i]]);
+  const int64_t row = capacity_ / table_dims()[0];
+  Dims dims = pick(view_.sizes, moving_);
+  if (row > 1) dims.pop_back();
+  Value address = run_time_offset_ ? offset : builder.integer(dtype, view_.offset / row);
+  for (int64_t i = 0; i < std::ssize(dims); ++i) {
+    const Value stride = builder.integer(dtype, view_.strides[moving_[i]] / row);
+    address = address + builder.iota(dtype, dims, i) * stride;
   }
   return address;
 }
@@ -211,7 +222,7 @@ Value Access::read(Value stored, Value offset) const {
 
   Value x = reinterpret(stored, carrier());
   if (form_ == Form::kGather) {
-    x = gather(x, {0}, {addresses(builder, offset)});
+    x = gather(reshape(x, table_dims()), {0}, {addresses(builder, offset)});
   } else {
     x = reshape(x, of_axes(&Axis::extent));
     Dims first(axes_.size(), 0);
@@ -254,7 +265,8 @@ Value Access::write(Value stored, Value offset, Value contents) const {
 Value Access::write_part(Value elements, Value offset, Value update) const {
   Builder& builder = elements.builder();
   if (form_ == Form::kGather) {
-    return scatter(elements, {0}, {addresses(builder, offset)}, update, replace);
+    return flatten(scatter(reshape(elements, table_dims()), {0}, {addresses(builder, offset)},
+                           update, replace));
   }
   const Value whole = reshape(elements, of_axes(&Axis::extent));
   const Values first = starts(builder, offset);

@@ -63,6 +63,9 @@ class Access {
   Dims of_axes(int64_t Axis::* member) const;
   Dims spans() const;
   ir::Values starts(ir::Builder& builder, ir::Value offset) const;
+  /// The storage as the rows that a gather can take whole, or else flat.
+  Dims table_dims() const;
+  /// Along the first of those axes.
   ir::Value addresses(ir::Builder& builder, ir::Value offset) const;
   ir::Value write_part(ir::Value elements, ir::Value offset, ir::Value update) const;
 

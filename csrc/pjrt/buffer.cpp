@@ -40,7 +40,17 @@ void Event::on_ready(Callback callback) && {
   }
 }
 
-Event Buffer::copy_to_host(size_t rank, std::span<std::byte> destination) const {
+std::optional<int64_t> Buffer::bytes_on_device() const {
+  try {
+    return TORUS_PJRT(plugin(), Buffer_OnDeviceSizeInBytes, .buffer = get())
+        .on_device_size_in_bytes;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+Event copy_to_host(const Plugin& plugin, PJRT_Buffer* buffer, size_t rank,
+                   std::span<std::byte> destination) {
   // With no layout given, a TPU would hand over its own order of dimensions.
   std::vector<int64_t> minor_to_major(rank);
   std::iota(minor_to_major.rbegin(), minor_to_major.rend(), 0);
@@ -50,9 +60,9 @@ Event Buffer::copy_to_host(size_t rank, std::span<std::byte> destination) const 
                 .minor_to_major = minor_to_major.data(),
                 .minor_to_major_size = rank},
       .type = PJRT_Buffer_MemoryLayout_Type_Tiled};
-  const auto copy = TORUS_PJRT(plugin(), Buffer_ToHostBuffer, .src = get(), .host_layout = &layout,
+  const auto copy = TORUS_PJRT(plugin, Buffer_ToHostBuffer, .src = buffer, .host_layout = &layout,
                                .dst = destination.data(), .dst_size = destination.size());
-  return {plugin(), copy.event};
+  return {plugin, copy.event};
 }
 
 void Buffer::read(size_t rank, std::span<std::byte> destination) const {

@@ -55,12 +55,19 @@ class Event : public Owned<PJRT_Event> {
   void on_ready(Callback callback) &&;
 };
 
+/// Starts a row-major copy into `destination`, which must stay valid until the event is ready.
+Event copy_to_host(const Plugin& plugin, PJRT_Buffer* buffer, size_t rank,
+                   std::span<std::byte> destination);
+
 class Buffer : public Owned<PJRT_Buffer> {
  public:
   using Owned::Owned;
 
-  /// Starts a row-major copy into `destination`, which must stay valid until the event is ready.
-  Event copy_to_host(size_t rank, std::span<std::byte> destination) const;
+  /// With the device's padding. Empty if the plugin cannot tell, as for a buffer that has failed.
+  std::optional<int64_t> bytes_on_device() const;
+  Event copy_to_host(size_t rank, std::span<std::byte> destination) const {
+    return pjrt::copy_to_host(plugin(), get(), rank, destination);
+  }
   /// The same copy, done on return.
   void read(size_t rank, std::span<std::byte> destination) const;
 };

@@ -1,5 +1,6 @@
 #include "pjrt/client.h"
 
+#include <algorithm>
 #include <array>
 
 namespace torus::pjrt {
@@ -31,8 +32,12 @@ void Owned<PJRT_Client>::destroy(const Plugin& plugin, PJRT_Client* object) {
   TORUS_PJRT(plugin, Client_Destroy, .client = object);
 }
 
+DType dtype_of(PJRT_Buffer_Type type) {
+  return static_cast<DType>(std::ranges::find(kBufferTypes, type) - kBufferTypes.begin());
+}
+
 Client::Client(const Plugin& plugin, const Options& options)
-    : Owned(plugin, create_client(plugin, options)) {}
+    : Owned(plugin, create_client(plugin, options)), is_on_host_(platform_name() == "cpu") {}
 
 std::string Client::platform_name() const {
   const auto name = TORUS_PJRT(plugin(), Client_PlatformName, .client = get());

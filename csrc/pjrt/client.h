@@ -12,12 +12,16 @@ namespace torus::pjrt {
 template <>
 void Owned<PJRT_Client>::destroy(const Plugin& plugin, PJRT_Client* object);
 
+DType dtype_of(PJRT_Buffer_Type type);
+
 /// A plugin's open devices. Creating one on a TPU takes the chip.
 class Client : public Owned<PJRT_Client> {
  public:
   Client(const Plugin& plugin, const Options& options);
 
   std::string platform_name() const;
+  /// Whether its devices' memory is the host's.
+  bool is_on_host() const { return is_on_host_; }
   std::vector<PJRT_Device*> devices() const;
   std::string kind_of(PJRT_Device* device) const;
   int64_t id_of(PJRT_Device* device) const;
@@ -31,6 +35,9 @@ class Client : public Owned<PJRT_Client> {
 
   /// Copies row-major `data`, which is the caller's again on return.
   Buffer upload(PJRT_Device* device, const Type& type, const void* data) const;
+
+ private:
+  bool is_on_host_;
 };
 
 }  // namespace torus::pjrt

@@ -10,6 +10,8 @@ constexpr uint64_t kDeviceOrdinal = 1;
 constexpr uint64_t kReplicas = 4;
 constexpr uint64_t kPartitions = 5;
 constexpr uint64_t kDeviceAssignment = 9;
+constexpr uint64_t kProcessCount = 23;
+constexpr uint64_t kMemoryFittingLevel = 25;
 
 // Protobuf's wire format, for the few fields that we set.
 std::string varint(uint64_t value) {
@@ -36,8 +38,11 @@ std::string option_override(const std::string& name, const Option& option) {
 }  // namespace
 
 std::string encode_compile_options(const Options& xla_flags) {
-  const std::string build =
-      number_field(kDeviceOrdinal, -1) + number_field(kReplicas, 1) + number_field(kPartitions, 1);
+  // A field that is left out arrives as 0, and not as XLA's default.
+  constexpr int64_t kEffortO2 = 29;
+  const std::string build = number_field(kDeviceOrdinal, -1) + number_field(kReplicas, 1) +
+                            number_field(kPartitions, 1) + number_field(kProcessCount, 1) +
+                            number_field(kMemoryFittingLevel, kEffortO2);
   return bytes_field(kBuildOptions, build) + number_field(kPortable, 1) + encode_flags(xla_flags);
 }
 

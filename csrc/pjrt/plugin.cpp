@@ -110,6 +110,13 @@ Error Plugin::take(PJRT_Error* error) const {
                                   .error = error};
   api_->PJRT_Error_Destroy(&destroy);
 
+  for (const char* sign : {"memory space vmem", "memory space smem", "ScopedVmemOom"}) {
+    if (message.find(sign) == std::string::npos) continue;
+    return {ErrorKind::kRuntime,
+            "One operation needs more of the chip's small on-core memory than there is. Freeing "
+            "tensors will not help; smaller blocks in a kernel, or other sizes, may. " +
+                message};
+  }
   // The CPU plugin files an allocation that fails during a run under INTERNAL.
   if (code.code == PJRT_Error_Code_RESOURCE_EXHAUSTED ||
       message.find("Out of memory") != std::string::npos) {

@@ -11,13 +11,14 @@
 #include "aten/autograd_threads.h"
 #include "aten/backend.h"
 #include "aten/backward.h"
+#include "aten/distance.h"
 #include "aten/errors.h"
-#include "aten/fallback_counts.h"
 #include "aten/generator.h"
 #include "aten/precision.h"
 #include "aten/registration.h"
 #include "aten/xla_name.h"
 #include "engine/ahead.h"
+#include "engine/audit.h"
 #include "engine/fork.h"
 #include "python/bindings.h"
 #include "python/interpreter.h"
@@ -74,61 +75,37 @@ struct StopFirstAtExit {
   ~StopFirstAtExit() { on_exit(stop_at_exit, nullptr); }
 };
 
-/// The counters, once the work that has been cut has had its effect on them.
-engine::Stats& settled_stats() {
-  static engine::Stats none;
-  engine::Runtime* runtime = aten::open_runtime_or_null();
-  if (runtime == nullptr) return none;
-  const py::gil_scoped_release no_gil;
-  for (int i = 0; i < runtime->device_count(); ++i) runtime->device(i).wait_until_launched();
-  return runtime->stats();
-}
-
-py::dict stats() {
-  using py::literals::operator""_a;
-  const engine::Stats& now = settled_stats();
-  return py::dict("compiles"_a = now.compiles.load(),
-                  "compile_seconds"_a = static_cast<double>(now.compile_nanoseconds) * 1e-9,
-                  "compiled_ops"_a = now.compiled_operations.load(),
-                  "cache_hits"_a = now.memory_cache_hits + now.disk_cache_hits,
-                  "disk_cache_hits"_a = now.disk_cache_hits.load(),
-                  "launches"_a = now.launches.load(), "host_reads"_a = now.host_reads.load(),
-                  "retries"_a = now.retries.load(),
-                  "fallbacks"_a = aten::FallbackCounts::global().snapshot());
-}
-
-py::list journal() {
-  py::list entries;
-  for (const engine::Journal::Entry& entry : settled_stats().journal.entries()) {
-    const engine::Site::Location& location = entry.site.location();
-    entries.append(py::make_tuple(static_cast<int>(entry.event), location.file, location.line,
-                                  entry.site.backward, entry.count, entry.details));
-  }
-  return entries;
-}
-
 engine::Device& device(int index) {
   return aten::runtime().device(aten::resolve_device(static_cast<c10::DeviceIndex>(index)));
 }
 
 void bind_runtime(py::module_& m) {
+  py::class_<engine::CompilerSettings>(m, "CompilerSettings")
+      .def(py::init([](pjrt::Options xla_flags, const std::string& cache_directory,
+                       int64_t cache_bytes, bool cache_is_private, std::string plugin_identity,
+                       const std::string& dump_directory, bool dry_run) {
+             return engine::CompilerSettings{
+                 std::move(xla_flags), cache_directory, cache_bytes,     std::move(plugin_identity),
+                 dump_directory,       dry_run,         cache_is_private};
+           }),
+           py::arg("xla_flags"), py::arg("cache_directory"), py::arg("cache_bytes"),
+           py::arg("cache_is_private"), py::arg("plugin_identity"), py::arg("dump_directory"),
+           py::arg("dry_run"))
+      .def("audit_on", [](engine::CompilerSettings& self, std::string plugin,
+                          engine::CompilerSettings compiler) {
+        self.audit = std::make_shared<engine::Audit>(
+            engine::AuditSettings{std::move(plugin), std::move(compiler), aten::distance_between});
+      });
   m.def(
       "open",
-      [](std::string plugin, pjrt::Options client_options, pjrt::Options xla_flags,
-         const std::string& cache_directory, int64_t cache_bytes, std::string plugin_identity,
-         const std::string& dump_directory, const std::string& xprof_directory, bool dry_run,
-         bool cache_is_private) {
-        aten::open(
-            {.plugin_path = std::move(plugin),
-             .client_options = std::move(client_options),
-             .compiler = {std::move(xla_flags), cache_directory, cache_bytes,
-                          std::move(plugin_identity), dump_directory, dry_run, cache_is_private},
-             .xprof_directory = xprof_directory});
+      [](std::string plugin, pjrt::Options client_options, engine::CompilerSettings compiler,
+         const std::string& xprof_directory) {
+        aten::open({.plugin_path = std::move(plugin),
+                    .client_options = std::move(client_options),
+                    .compiler = std::move(compiler),
+                    .xprof_directory = xprof_directory});
       },
-      py::arg("plugin"), py::arg("client_options"), py::arg("xla_flags"),
-      py::arg("cache_directory"), py::arg("cache_bytes"), py::arg("plugin_identity"),
-      py::arg("dump_directory"), py::arg("xprof_directory"), py::arg("dry_run"),
-      py::arg("cache_is_private"), WithoutGil());
+      WithoutGil());
   m.def("is_open", [] { return aten::open_runtime_or_null() != nullptr; });
   m.def("in_forked_child", engine::in_forked_child);
   m.def("stop_at_exit", [] { thread_local const StopFirstAtExit registered; });
@@ -155,12 +132,6 @@ void bind_runtime(py::module_& m) {
   m.def("default_generator", [](c10::DeviceIndex index) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(aten::default_generator(index)));
   });
-  m.def("stats", stats);
-  m.def("journal", journal);
-  m.def("reset_stats", [] {
-    settled_stats().reset();
-    aten::FallbackCounts::global().reset();
-  });
 }
 
 void bind_switches(py::module_& m) {
@@ -186,7 +157,11 @@ void bind_switches(py::module_& m) {
   m.def("set_dynamic_shapes", [&](bool on) { switches.dynamic_shapes = on; });
   m.def("set_poison_padding", [&](bool on) { switches.poison_padding = on; });
   m.def("set_allow_fallback", [&](bool allow) { switches.allow_fallback = allow; });
-  m.def("set_prefer_lapack", [&](bool prefer) { switches.prefer_lapack = prefer; });
+  m.def("set_hardware", [&](const std::string& platform) {
+    using enum aten::Hardware;
+    switches.hardware = platform == "tpu" ? kTpu : platform == "cpu" ? kHost : kOther;
+    if (platform == "tpu") device(-1).dry_run().pad_to_tiles();
+  });
   m.def("chosen_precision", [] { return static_cast<int>(aten::chosen_precision()); });
   m.def("set_precision_if_unset",
         [](int level) { aten::set_precision_if_unset(static_cast<ir::Precision>(level)); });
@@ -212,6 +187,7 @@ PYBIND11_MODULE(_C, m) {
 
   m.def("set_library_folders", python::set_library_folders);
   python::bind_runtime(m);
+  python::bind_reports(m);
   python::bind_switches(m);
   python::bind_planning(m);
   python::bind_compile(m);

@@ -6,6 +6,7 @@
 #include "aten/backend.h"
 #include "aten/hollow.h"
 #include "aten/storage.h"
+#include "engine/estimate.h"
 #include "pjrt/compile_options.h"
 #include "pjrt/topology.h"
 #include "python/bindings.h"
@@ -48,36 +49,28 @@ py::dict describe_step(const ir::Fragment& step) {
                   "output_bytes"_a = bytes_of(step.results));
 }
 
-/// What a run must read from memory and write to it, if all else is fused away.
-int64_t traffic_of(const engine::Plan& plan) {
-  std::map<int32_t, int64_t> moved;  // By slot.
-  const std::set<int32_t> outputs(plan.outputs.begin(), plan.outputs.end());
-  auto slot = plan.operands.begin();
-  int32_t result = 0;
-  for (const ir::FragmentRef& step : plan.steps) {
-    for (const TypeRef& type : step->parameters) {
-      if (*slot < 0 && !plan.inputs[~*slot].fill) moved[*slot] = type->bytes();
-      ++slot;
-    }
-    for (const TypeRef& type : step->results) {
-      if (outputs.contains(result)) moved[result] = type->bytes();
-      ++result;
-    }
-  }
-  int64_t total = 0;
-  for (const auto& [unused, bytes] : moved) total += bytes;
-  return total;
-}
-
 py::dict describe_program(const engine::Program& program) {
   const engine::Plan& plan = program.plan;
+  const engine::Estimate estimate = engine::estimate(plan, dry_run().is_tiled());
   py::list steps;
-  for (const ir::FragmentRef& step : plan.steps) steps.append(describe_step(*step));
+  std::vector<size_t> makers;  // Of each result.
+  auto slot = plan.operands.begin();
+  for (size_t i = 0; i < plan.steps.size(); ++i) {
+    std::set<size_t> sources;
+    for (const auto end = slot + std::ssize(plan.steps[i]->parameters); slot != end; ++slot) {
+      if (*slot >= 0) sources.insert(makers[*slot]);
+    }
+    makers.insert(makers.end(), plan.steps[i]->results.size(), i);
+    const py::dict step = describe_step(*plan.steps[i]);
+    step["traffic_bytes"] = estimate.traffic[i];
+    step["sources"] = sources;
+    steps.append(step);
+  }
   const std::string text = plan.stablehlo();
   return py::dict("id"_a = Digest::of(text).hex(), "name"_a = program.name, "text"_a = text,
                   "labelled"_a = plan.stablehlo(program.sites),
-                  "options"_a = py::bytes(plan.options), "traffic_bytes"_a = traffic_of(plan),
-                  "ops"_a = steps);
+                  "options"_a = py::bytes(plan.options),
+                  "temporary_bytes"_a = estimate.temporary_bytes, "ops"_a = steps);
 }
 
 py::dict take_rehearsal() {
@@ -178,6 +171,7 @@ class TargetCompiler {
 
 void bind_planning(py::module_& m) {
   m.def("take_dry_launches", take_dry_launches, py::arg("with_text"));
+  m.def("keep_graphs", [] { ir::Fragment::keeps_every_graph = true; });
   m.def("take_rehearsal", take_rehearsal);
   m.def("rehearsed_events", [] { return dry_run().event_count(); });
   m.def("set_role", [](const at::Tensor& tensor, int role) {

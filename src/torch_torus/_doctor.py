@@ -52,7 +52,7 @@ def _cache_state() -> str:
     return f"{directory}: {_cache.usage(directory)} of {_cache.readable(limit)}"
 
 
-def _runtime() -> str:
+def describe_runtime() -> str:
     from torch_torus import _C, tpu
 
     tpu.init()
@@ -92,7 +92,7 @@ def run() -> int:
         ("hardware", _hardware, False),
         ("cache", _cache_state, False),
         ("platform", _platform, True),
-        ("runtime", _runtime, True),
+        ("runtime", describe_runtime, True),
         ("program", _program, True),
     ]
     status = 0

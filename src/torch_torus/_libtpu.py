@@ -1,7 +1,8 @@
 """Starting libtpu on one device, and explaining why that failed."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from _torus_startup import hardware
@@ -19,13 +20,9 @@ _FLAGS_WITH_PEERS = {
 
 
 def _device_index(chips: list[Chip], environ: Mapping[str, str]) -> str:
-    listed = environ.get("TPU_VISIBLE_DEVICES") or environ.get("TPU_VISIBLE_CHIPS")
-    if listed:
-        visible = [index.strip() for index in listed.split(",")]
-    else:
-        visible = [str(index) for index in range(sum(chip.node is not None for chip in chips))]
-    if listed and len(visible) == 1:
-        return visible[0]
+    visible = hardware.visible_devices(chips, environ)
+    if len(visible) == 1 and any(map(environ.get, hardware.VISIBILITY_VARIABLES)):
+        return visible[0]  # A launcher has chosen for this rank.
     rank = environ.get("LOCAL_RANK", "0")
     if not rank.isdecimal() or int(rank) >= len(visible):
         raise RuntimeError(f"LOCAL_RANK is {rank!r}, but {len(visible)} TPU devices are visible.")
@@ -58,6 +55,8 @@ def startup_variables(chips: list[Chip], environ: Mapping[str, str]) -> dict[str
         "TPU_CHIPS_PER_PROCESS_BOUNDS": ones,
         "TPU_CHIPS_PER_HOST_BOUNDS": ones,
     }
+    if environ.get("TPU_VISIBLE_DEVICE_PATHS"):
+        variables["TPU_VISIBLE_DEVICE_PATHS"] = str(hardware.nodes_of(chips)[int(index)])
     if has_peers:
         from torch_torus import _slices
 
@@ -72,7 +71,7 @@ def startup_variables(chips: list[Chip], environ: Mapping[str, str]) -> dict[str
 
 def holders(chips: list[Chip]) -> dict[Path, str]:
     """For each device file that another process has open, which process that is."""
-    nodes = {str(chip.node): chip.node for chip in chips if chip.node is not None}
+    nodes = {os.path.realpath(node): node for node in hardware.nodes_of(chips)}
     held = {}
     for process in (hardware.ROOT / "proc").glob("[0-9]*"):
         if process.name == str(os.getpid()):
@@ -96,10 +95,8 @@ def _describe(held: dict[Path, str]) -> str:
     )
 
 
-def prepare() -> None:
-    """Raises if no device can be had. Otherwise sets the variables that libtpu reads."""
-    chips = hardware.find_chips()
-    nodes = [chip.node for chip in chips if chip.node is not None]
+def _require_a_free_device(chips: list[Chip]) -> None:
+    nodes = hardware.nodes_of(chips)
     if chips[0].generation not in SPECIFICATIONS:
         raise RuntimeError(
             f"Torus needs a TPU v4 or later, and this is a {chips[0].generation}. To run without "
@@ -118,7 +115,6 @@ def prepare() -> None:
     held = holders(chips)
     if all(node in held for node in nodes):
         raise RuntimeError(_describe(held))
-    os.environ.update(startup_variables(chips, os.environ))
 
 
 def explain(error: Exception) -> str:
@@ -131,3 +127,24 @@ def explain(error: Exception) -> str:
             f"`sudo lsof /dev/vfio/* /dev/accel*` on the host names it.\nlibtpu said: {error}"
         )
     return f"libtpu could not start the TPU: {error}\nIts logs are in /tmp/tpu_logs."
+
+
+@contextlib.contextmanager
+def starting() -> Iterator[None]:
+    """Sets the variables that libtpu reads as it starts. Raises if no device can be had.
+
+    They are then taken back, or a child process or a second try would take them for a launcher's.
+    """
+    chips = hardware.find_chips()
+    _require_a_free_device(chips)
+    variables = startup_variables(chips, os.environ)
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    except RuntimeError as error:
+        raise RuntimeError(explain(error)) from None
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)

@@ -104,9 +104,7 @@ def devices_on_host() -> int:
         return int(given)
     if not is_tpu():
         return 1
-    if listed := os.environ.get("TPU_VISIBLE_DEVICES") or os.environ.get("TPU_VISIBLE_CHIPS"):
-        return len(listed.split(","))
-    return sum(chip.node is not None for chip in hardware.find_chips())
+    return len(hardware.visible_devices(hardware.find_chips(), os.environ))
 
 
 def generation() -> str | None:

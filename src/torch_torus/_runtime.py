@@ -1,15 +1,20 @@
 """Opens the plugin, which the first tensor on the device causes."""
 
 import atexit
+import contextlib
 import functools
 import logging
 import os
 import threading
+from pathlib import Path
 
 from torch_torus import _C, _cache, _integrations, _libtpu, _platforms, _settings, _torch_hooks
 
 _MODES = ("debug", "strict", "fused", "lazy")
 _opening = threading.Lock()
+
+is_audited = False
+"""Whether each program's first run is to be compared with the CPU plugin's."""
 
 
 @functools.cache
@@ -31,20 +36,28 @@ def _usable_cache_bytes() -> int:
     return limit
 
 
-def _load(platform: _platforms.Platform, dry_run: bool) -> None:
-    _C.start_autograd_threads()
-    _C.open(
-        plugin=os.fsencode(platform.plugin),
-        client_options=platform.client_options,
+def _compiler_settings(
+    platform: _platforms.Platform, dump: Path | None = None, dry_run: bool = False
+) -> _C.CompilerSettings:
+    return _C.CompilerSettings(
         xla_flags=platform.xla_flags,
         cache_directory=os.fsencode(_settings.cache_directory()),
         cache_bytes=_usable_cache_bytes(),
         cache_is_private=_settings.cache_is_private(),
         plugin_identity=os.fsencode(_platforms.identity(platform)),
-        dump_directory=os.fsencode(_settings.dump_directory() or ""),
-        xprof_directory=os.fsencode(_settings.xprof_directory()),
+        dump_directory=os.fsencode(dump or ""),
         dry_run=dry_run,
     )
+
+
+def _load(platform: _platforms.Platform, dry_run: bool) -> None:
+    _C.start_autograd_threads()
+    compiler = _compiler_settings(platform, _settings.dump_directory(), dry_run)
+    if is_audited:
+        reference = _platforms.cpu(1)
+        compiler.audit_on(os.fsencode(reference.plugin), _compiler_settings(reference))
+    plugin, traces = os.fsencode(platform.plugin), os.fsencode(_settings.xprof_directory())
+    _C.open(plugin, platform.client_options, compiler, traces)
 
 
 def open_runtime(dry_run: bool = False) -> None:
@@ -56,15 +69,9 @@ def open_runtime(dry_run: bool = False) -> None:
         platform = _platforms.choose()
         if _settings.device_count() > 1 and platform.name not in ("cpu", "plugin"):
             raise ValueError(f"TORUS_CPU_DEVICES is set, but the platform is {platform.name}")
-        if platform.name == "tpu":
-            _libtpu.prepare()
-        try:
+        with _libtpu.starting() if platform.name == "tpu" else contextlib.nullcontext():
             _load(platform, dry_run)
-        except RuntimeError as error:
-            if platform.name != "tpu":
-                raise
-            raise RuntimeError(_libtpu.explain(error)) from None
-        _C.set_prefer_lapack(platform.name == "cpu" and not _platforms.rehearsed_generation)
+        _C.set_hardware("tpu" if _platforms.rehearsed_generation else platform.name)
         atexit.register(_C.stop_at_exit)
         _torch_hooks.install()
         _integrations.install_for_device_tensors()

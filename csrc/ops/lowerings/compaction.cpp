@@ -34,12 +34,23 @@ Value nonzero_static(Value self, int64_t size, int64_t filler) {
 Value masked_scatter(Call& call, Value self, Value mask, Value source) {
   require_same_dtype({self, source});
   require(mask.dtype() == DType::kBool, "expected a boolean mask");
+  // Where the mask is the same along the last axes, whole rows move.
+  int64_t row = 1;
+  for (int64_t back = 1; back <= self.rank() && self.elements() > 0; ++back) {
+    const int64_t axis = mask.rank() - back;
+    if (axis >= 0 && mask.dim(axis) != 1 && !call.repeats_along(mask, axis)) break;
+    row *= self.dim(-back);
+  }
   mask = broadcast_to(mask, self.dims());
-  const DType dtype = position_type(std::max(self.elements(), source.elements()));
-  const Value taken = reshape(scan(Prim::kAdd, convert(flatten(mask), dtype), 0), self.dims());
-  call.check(taken > call.builder.integer(dtype, source.elements()), ErrorKind::kRuntime,
+  const int64_t rows = self.elements() / row;
+  const int64_t given = source.elements() / row;
+  const DType dtype = position_type(std::max(rows, given));
+  const Value wanted = flatten(narrow(reshape(mask, {rows, row}), 1, 0, 1));
+  const Value taken = scan(Prim::kAdd, convert(wanted, dtype), 0);
+  call.check(taken > call.builder.integer(dtype, given), ErrorKind::kRuntime,
              "Number of elements of source < number of ones in mask");
-  return select(mask, gather(flatten(source), {0}, {taken - 1}), self);
+  const Value table = reshape(narrow(flatten(source), 0, 0, given * row), {given, row});
+  return select(mask, reshape(gather(table, {0}, {taken - 1}), self.dims()), self);
 }
 
 /// The aten layer has made `size` present.

@@ -62,21 +62,39 @@ Value index_fill(Call& call, Value self, int64_t dim, Value index, Value filler)
                  self.dims());
 }
 
-/// For `gather` and `scatter`: a coordinate along every axis of `x`, for each element of `index`.
-Values coordinates(Call& call, Value x, int64_t axis, Value index) {
-  require(index.rank() == x.rank(), "the index must have the input's rank");
-  for (const int64_t i : other_axes(x.rank(), {axis})) {
-    require(index.dim(i) <= x.dim(i), "the index is larger than the input");
+/// The index of `gather` and `scatter`. Along an axis that it was expanded over, whole rows move.
+struct ElementIndex {
+  ElementIndex(Call& call, Value x, int64_t axis, Value given) {
+    const Value index = at_least_1d(given);
+    require(index.rank() == x.rank(), "the index must have the input's rank");
+    Dims whole;
+    Dims distinct = index.dims();
+    for (const int64_t i : other_axes(x.rank(), {axis})) {
+      require(index.dim(i) <= x.dim(i), "the index is larger than the input");
+      if (index.dim(i) != x.dim(i) || !call.repeats_along(given, i)) continue;
+      whole.push_back(i);
+      distinct[i] = 1;
+    }
+    axes = other_axes(x.rank(), whole);
+    order = joined(axes, whole);
+    const Value lines =
+        reshape(slice(index, Dims(x.rank(), 0), distinct, Dims(x.rank(), 1)), pick(distinct, axes));
+    indices = coordinates_along(
+        std::ranges::find(axes, axis) - axes.begin(),
+        convert(index_along(call, x, axis, lines, false), position_type(x.elements())));
   }
-  return coordinates_along(
-      axis, convert(index_along(call, x, axis, index, false), position_type(x.elements())));
-}
+
+  Dims axes;
+  Values indices;
+  Dims order;  // From the index's axes to a gather's.
+};
 
 Value gather_elements(Call& call, Value self, int64_t dim, Value index, bool /*sparse_grad*/) {
   const int64_t axis = axis_of(self, dim);
   if (index.elements() == 0) return full(call.builder, {self.dtype(), index.dims()}, 0);
   const Value x = at_least_1d(self);
-  return reshape(gather(x, all_axes(x), coordinates(call, x, axis, at_least_1d(index))),
+  const ElementIndex where(call, x, axis, index);
+  return reshape(transpose(gather(x, where.axes, where.indices), inverse(where.order)),
                  index.dims());
 }
 
@@ -87,11 +105,12 @@ Value write_elements(Call& call, Value self, int64_t dim, Value index, Value sou
   require_same_dtype({self, source});
   if (index.elements() == 0) return self;
   const Value x = at_least_1d(self);
-  index = at_least_1d(index);
+  const ElementIndex where(call, x, axis, index);
   source = at_least_1d(source);
-  require(source.rank() == index.rank(), "the source must have the index's rank");
-  const Value updates = slice(source, Dims(index.rank(), 0), index.dims(), Dims(index.rank(), 1));
-  return reshape(write(x, all_axes(x), coordinates(call, x, axis, index), updates), self.dims());
+  require(source.rank() == x.rank(), "the source must have the index's rank");
+  const Value updates =
+      slice(source, Dims(x.rank(), 0), at_least_1d(index).dims(), Dims(x.rank(), 1));
+  return reshape(write(x, where.axes, where.indices, transpose(updates, where.order)), self.dims());
 }
 
 /// `x[i, :, j]`, with integer indices only.

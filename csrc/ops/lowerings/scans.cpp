@@ -9,7 +9,10 @@ namespace {
 auto running(Prim combine) {
   return [combine](Value x, int64_t dim, optional<DType> dtype) {
     const DType result = dtype.value_or(is_inexact(x.dtype()) ? x.dtype() : DType::kI64);
-    const Value wide = convert(convert(at_least_1d(x), result), compute_type(result));
+    // A count needs no more bits than a position.
+    const bool counts = x.dtype() == DType::kBool && result == DType::kI64;
+    const Value wide = convert(convert(at_least_1d(x), counts ? x.dtype() : result),
+                               counts ? position_type(x.elements()) : compute_type(result));
     return convert(reshape(scan(combine, wide, axis_of(x, dim)), x.dims()), result);
   };
 }

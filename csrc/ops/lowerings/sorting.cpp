@@ -12,10 +12,31 @@ Values sorted(Value self, int64_t dim, bool descending) {
   return {reshape(results[0], self.dims()), reshape(convert(results[1], DType::kI64), self.dims())};
 }
 
-Values top_k(Value x, int64_t k, int64_t dim, bool largest, bool /*sorted*/) {
+/// Numbers in the order of `x`, or in the opposite one, with no NaN among them. A float's magnitude
+/// moves down by one step, which leaves infinity for NaN.
+Value sort_keys(Value x, bool largest) {
+  if (!is_float(x.dtype())) return largest ? convert(x, DType::kI32) : ~convert(x, DType::kI32);
+  const auto word = [&](int64_t bits) { return x.builder().integer(DType::kI32, bits); };
+  const Value bits = bitcast(convert(x, DType::kF32), DType::kI32);
+  const Value size = max(min(bits & word(0x7fffffff), word(0x7f800001)) - 1, 0);
+  const Value is_below = (bits < 0) & (size < word(0x7f800000));
+  const Value is_negative = (largest ? is_below : ~is_below) & (size > 0);
+  return bitcast(select(is_negative, size | word(0x80000000), size), DType::kF32);
+}
+
+Values largest_or_smallest(Value x, int64_t k, int64_t dim, bool largest, bool /*sorted*/) {
+  constexpr int64_t kMostWithoutSort = 1024;
   const int64_t axis = axis_of(x, dim);
   require(x.dtype() != DType::kBool && k >= 0 && k <= at_least_1d(x).dim(axis),
           "k is out of range");
+  const bool fits_keys = size_of(x.dtype()) <= 4 && x.dtype() != DType::kU32;
+  if (fits_keys && x.rank() > 0 && x.elements() > 0 && k > 0 && k <= kMostWithoutSort) {
+    const int64_t last = x.rank() - 1;
+    const Value rows = move_axis(x, axis, last);
+    const Value positions = top_k(sort_keys(rows, largest), k)[1];
+    return {move_axis(take_along(rows, last, positions), last, axis),
+            move_axis(convert(positions, DType::kI64), last, axis)};
+  }
   Values results = sorted(x, dim, largest);
   if (x.rank() == 0) return results;
   return {narrow(results[0], axis, 0, k), narrow(results[1], axis, 0, k)};
@@ -81,7 +102,7 @@ TORUS_LOWERINGS(ops) {
   ops.add("sort.stable", [](Value x, optional<bool> /*stable*/, int64_t dim,
                             bool descending) { return sorted(x, dim, descending); })
       .laid_out(Layout::kLikeInput);
-  ops.add("topk", top_k);
+  ops.add("topk", largest_or_smallest);
   add_median(ops, "median", false);
   add_median(ops, "nanmedian", true);
   ops.add("kthvalue", kth_value).exclusive();

@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Any
 
-from torch_torus import _script, compat
+from torch_torus import _audit, _runtime, _script, compat
 from torch_torus.tpu._report import report
 
 
@@ -34,16 +34,27 @@ def _run(arguments: argparse.Namespace) -> int:
     process = os.getpid()
     if arguments.xla:
         compat.enable_xla()
+    _runtime.is_audited = arguments.check
+    differs = False
     try:
         script()
+    except SystemExit as ending:
+        if ending.code:
+            raise
     except Exception as error:
         _script.print_failure(error)
         return 1
     finally:
-        if os.getpid() == process and os.environ.get("RANK", "0") == "0":
+        if os.getpid() == process:
             sys.stdout.flush()
-            print(report(), file=sys.stderr)
-    return 0
+            is_first = os.environ.get("RANK", "0") == "0"
+            if is_first:
+                print(report(), file=sys.stderr)
+            if arguments.check:
+                text, differs = _audit.summary()
+                if is_first or differs:
+                    print(text, file=sys.stderr)
+    return int(differs)
 
 
 def add_to(commands: Any) -> None:
@@ -51,5 +62,10 @@ def add_to(commands: Any) -> None:
         "run", help="run a script, and list its compiles, host reads and fallbacks by line"
     )
     parser.add_argument("--xla", action="store_true", help="provide torch_xla")
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="run each new program op by op on the CPU too, and name the line where they part",
+    )
     add_script_arguments(parser)
     parser.set_defaults(run=_run)

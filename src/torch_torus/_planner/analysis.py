@@ -54,6 +54,13 @@ def _phase(record: Record, event: int) -> str:
     return f"in step {step}" if step > 1 else "in the set-up or step 1"
 
 
+def _broken_rule(record: Record) -> str | None:
+    for each in record.findings:
+        if each.is_error:
+            return f"A TPU would refuse {each.op} at {each.file}:{each.line}. {each.text}"
+    return None
+
+
 def _cause(held: dict[str, int], capacity: int, programs: tuple[PlannedProgram, ...]) -> str | None:
     refused = [program for program in programs if program.refusal]
     for program in refused:
@@ -106,6 +113,8 @@ def analyse(record: Record, compiled: list[Verdict] | None, target: Target) -> P
         for place in record.events[at].places
     )
     cause = _cause(held, device.capacity, programs)
+    if compiled is None:  # The compiler knows better than the rules.
+        cause = _broken_rule(record) or cause
     compiles, host_reads, fallbacks, placeholder_reads = record.lines
     return Plan(
         target=target.name,
@@ -134,6 +143,7 @@ def analyse(record: Record, compiled: list[Verdict] | None, target: Target) -> P
         host_reads=host_reads,
         placeholder_reads=placeholder_reads,
         fallbacks=fallbacks,
+        findings=record.findings,
         advice=tuple(advice.advise(record, runs, device)),
         notes=tuple(record.notes),
     )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch_torus._targets import Target
 from torch_torus.tpu._modes import Precision
 from torch_torus.tpu._report import Line
+from torch_torus.tpu._rules import Finding
 
 
 class PlanError(RuntimeError):
@@ -68,6 +69,10 @@ class Op(NamedTuple):
     """For a collective, the size of its group. Else 0."""
     input_bytes: int
     output_bytes: int
+    traffic_bytes: int
+    """What it reads from memory and writes there, once fused. An estimate."""
+    sources: set[int]
+    """The ops of its program whose results it takes."""
 
 
 class Program(NamedTuple):
@@ -76,7 +81,8 @@ class Program(NamedTuple):
     text: str
     labelled: str
     options: bytes
-    traffic_bytes: int
+    temporary_bytes: int
+    """An estimate."""
     ops: list[Op]
 
 
@@ -105,6 +111,7 @@ class Record:
     """How many events there had been at the end of each step."""
     lines: list[tuple[Line, ...]]
     """See `lines_by_event`."""
+    findings: tuple[Finding, ...]
     notes: list[str]
 
     @property

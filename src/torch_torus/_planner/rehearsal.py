@@ -21,6 +21,7 @@ from torch_torus import _C, _activation, _platforms, _runtime, _script
 from torch_torus._planner import record, roles, stand_ins
 from torch_torus._planner.record import Failure, Record, Request
 from torch_torus.tpu._report import lines_by_event
+from torch_torus.tpu._rules import findings
 
 MOST_LAUNCHES_IN_A_STEP = 50_000
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
@@ -181,6 +182,7 @@ class Rehearsal:
             ],
             self.step_ends,
             lines_by_event(),
+            findings() if target.is_tpu else (),
             list(self.notes),
         )
 
@@ -212,6 +214,7 @@ def main(folder: Path) -> NoReturn:
     sys.path[:0] = request.search_path
     if request.target.is_tpu:
         _platforms.rehearsed_generation = request.target.generation
+    _C.keep_graphs()
     _runtime.open_runtime(dry_run=True)
     _C.set_memory_limit(0, 1 << 62)  # What does not fit is reported, and not raised.
     _C.set_check_nans(False)

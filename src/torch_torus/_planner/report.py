@@ -9,6 +9,7 @@ from typing import Any
 
 from torch_torus._cache import readable
 from torch_torus.tpu._report import Line
+from torch_torus.tpu._rules import Finding, by_rule
 
 FORMAT_VERSION = 1
 ROLES = ("parameters", "gradients", "optimizer_state", "activations")
@@ -75,6 +76,7 @@ class Plan:
     host_reads: tuple[Line, ...]
     placeholder_reads: tuple[Line, ...]
     fallbacks: tuple[Line, ...]
+    findings: tuple[Finding, ...]
     advice: tuple[Advice, ...]
     notes: tuple[str, ...]
 
@@ -170,6 +172,13 @@ def tables(plan: Plan) -> Iterator[tuple[str, list[tuple[str, str]]]]:
         counted(plan.placeholder_reads),
     )
     yield "CPU fallbacks, whose time is not in the estimate", counted(plan.fallbacks)
+    yield (
+        "Findings of the TPU's known rules",
+        [
+            (first.effect, f"{first.text} See {', '.join(places)}.")
+            for first, places in by_rule(plan.findings)
+        ],
+    )
     yield (
         "Advice (estimated gain)",
         [(f"{each.gain_fraction:.0%}", f"{each.text} See {where(each)}.") for each in plan.advice],

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from torch_torus import _C
+from torch_torus.tpu import _rules
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,14 @@ class Line:
 
 @dataclass(frozen=True)
 class Report:
-    """Each list has the most frequent first. It prints as a table."""
+    """Each list has the most frequent or the gravest first. It prints as a table."""
 
     compiles: tuple[Line, ...]
     """Programs that were compiled, or loaded from the cache on disk."""
     host_reads: tuple[Line, ...]
     fallbacks: tuple[Line, ...]
+    findings: tuple[_rules.Finding, ...]
+    """What the TPU's known rules say of the programs in `compiles`."""
 
     def __str__(self) -> str:
         text = []
@@ -41,6 +44,10 @@ class Report:
         }
         for title, lines in sections.items():
             text += [f"{title}: {sum(line.count for line in lines)}", *map(str, lines)]
+        text.append(f"Findings of the TPU's known rules: {len(self.findings)}")
+        for first, places in _rules.by_rule(self.findings):
+            text.append(f"  {first.effect.capitalize()} ({first.rule}). {first.text}")
+            text += [f"{'':11}{place}" for place in places]
         return "\n".join(text)
 
     __repr__ = __str__
@@ -59,5 +66,6 @@ def lines_by_event() -> list[tuple[Line, ...]]:
 
 
 def report() -> Report:
-    """Lists the compiles, host reads and fallbacks since the last `reset_stats`, by line."""
-    return Report(*lines_by_event()[:3])
+    """Lists by line the compiles, host reads, fallbacks and findings since `reset_stats`."""
+    compiles, host_reads, fallbacks, _ = lines_by_event()
+    return Report(compiles, host_reads, fallbacks, _rules.findings())

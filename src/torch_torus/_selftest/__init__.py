@@ -1,0 +1,1 @@
+"""`torus selftest`: for the first person with a chip."""
