@@ -5,14 +5,18 @@ CONFORMANCE := PYTHONPATH=tests TORUS_PLATFORM=$${TORUS_PLATFORM:-cpu} python -m
 REWRITTEN := --rewritten --samples 1 --folder build/conformance-compile
 TPU_COMPILER_CHECKS := \
     $(addprefix tpu-compiler-,tests models plans conformance conformance-compile bench)
-LONG_CHECKS := conformance conformance-compile $(addprefix test-,scalars slice-writes aliasing \
+LONG_CHECKS := conformance conformance-compile conformance-cuda \
+    $(addprefix test-,scalars slice-writes aliasing stand-in \
     growth models libraries distributed training plans manifests sanitizers without-unity packaging)
+ON_STAND_IN := PYTHONPATH=tests python -m stand_in
+ENGINE_TESTS := caught_errors changing_sizes compile control_flow device errors modes random \
+    recompiles same_bits saving tapes threads tpu_forms views
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 .PHONY: build demo test test-models conformance conformance-compile architectures test-aliasing \
     test-sanitizers test-packaging test-plans test-xla test-libraries test-growth \
     test-slice-writes test-scalars test-distributed test-titan test-training test-manifests \
-    test-long test-without-unity \
+    test-long test-without-unity test-programs test-stand-in conformance-cuda bench-stand-in \
     test-tpu-compiler $(TPU_COMPILER_CHECKS) require-libtpu \
     bench bench-embeddings bench-distributed lint lint-python lint-cpp format clean
 
@@ -26,9 +30,12 @@ build: $(VENV)/.demo-installed
 demo: build
 	$(VENV)/bin/python examples/finetune.py
 
-test: build $(VENV)/.dev-installed
-	@cmake --build $(BUILD) --target torus_tests || { \
+# The C++ tests and the stand-in runtime.
+test-programs: build $(VENV)/.dev-installed
+	@cmake --build $(BUILD) --target torus_tests stand_in || { \
 	    echo "The C++ tests need GoogleTest: apt-get install libgtest-dev libgmock-dev"; exit 1; }
+
+test: test-programs build/cuda-plugin/.installed
 	$(BUILD)/torus_tests --gtest_brief=1
 	$(VENV)/bin/pytest -q --numprocesses 2 --dist loadfile
 
@@ -45,7 +52,7 @@ build/passed/%:
 test-without-unity: $(VENV)/.dev-installed
 	cmake -S . -B build/without-unity -G Ninja -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python \
 	    -DTORUS_UNITY=OFF -DTORUS_WERROR=ON
-	cmake --build build/without-unity --target torus_tests _C --parallel $$(nproc) -- -k 0
+	cmake --build build/without-unity --target torus_tests stand_in _C --parallel $$(nproc) -- -k 0
 
 # The pretrained models at their full size, in every mode.
 test-models: build $(VENV)/.dev-installed
@@ -62,6 +69,16 @@ conformance-compile: build $(VENV)/.dev-installed
 # Every architecture of transformers, in a small configuration.
 architectures: build $(VENV)/.dev-installed
 	PYTHONPATH=tests TORUS_PLATFORM=$${TORUS_PLATFORM:-cpu} python -m architectures $(ARGS)
+
+# The programs that the two sweeps above have left, through jaxlib's verifier and XLA's CUDA plugin.
+conformance-cuda: build $(VENV)/.dev-installed build/cuda-plugin/.installed
+	$(CONFORMANCE).programs $(or $(ARGS),build/conformance/whole build/conformance-compile/part)
+
+# The engine's tests, the demo and the jobs of two ranks, on the stand-in runtime.
+test-stand-in: test-programs
+	$(ON_STAND_IN) pytest -q $(ENGINE_TESTS:%=tests/test_%.py)
+	$(ON_STAND_IN) python examples/finetune.py
+	$(VENV)/bin/pytest -q --full-size tests/test_stand_in.py -k two_ranks
 
 test-growth: build $(VENV)/.dev-installed
 	TORUS_PLATFORM=$${TORUS_PLATFORM:-cpu} TORUS_CACHE_SIZE=0 python tests/many_programs.py
@@ -88,9 +105,10 @@ test-sanitizers: $(VENV)/.dev-installed build
 test-packaging: $(VENV)/.dev-installed
 	$(VENV)/bin/pytest -q tests/packaging/check_installs.py
 
-# Rehearsals of Llamas of up to 70 billion parameters, and of collectives on up to 1,024 chips.
+# Rehearsals of large Llamas, of published jobs, and of collectives on up to 1,024 chips.
 test-plans: build $(VENV)/.dev-installed
-	$(VENV)/bin/pytest -q -s tests/plans/check_slices.py tests/plans/check_collectives.py
+	$(VENV)/bin/pytest -q -s tests/plans/check_slices.py tests/plans/check_collectives.py \
+	    tests/plans/check_published.py
 
 # The same scripts on the real PyTorch/XLA and on Torus.
 test-xla: build $(VENV)/.dev-installed build/peers/.installed
@@ -156,11 +174,19 @@ build/titan/.installed build/cloud/.installed: build/%/.installed: requirements/
 	$(@D)/bin/pip install -r $<
 	@touch $@
 
+# Apart from $(VENV), where JAX would try to start it.
+build/cuda-plugin/.installed: requirements/cuda-plugin.txt | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet --upgrade --no-deps --target $(@D) -r $<
+	@touch $@
+
 bench: build $(VENV)/.dev-installed build/peers/.installed
 	$(VENV)/bin/python -m benchmarks $(ARGS)
 
 bench-embeddings: build
 	$(VENV)/bin/python -m benchmarks.embeddings
+
+bench-stand-in: test-programs
+	$(ON_STAND_IN) python -m benchmarks.stand_in
 
 bench-distributed: build
 	$(VENV)/bin/python -m benchmarks.scaling $(ARGS)

@@ -74,7 +74,7 @@ def test_a_model_larger_than_the_machine_is_found_not_to_fit_one_chip(tmp_path):
 
     assert result.returncode == 1, result.stderr
     assert int(result.stdout.split()[-1]) * 1024 < 2 * GIB
-    assert re.search(r"v5e +1 +no .*\nv6e-64 +64 +maybe", result.stdout)
+    assert re.search(r"v5e +1 +no .*\nv6e-64 +64 +likely", result.stdout)
     alone, sharded = json.loads((tmp_path / "plan.json").read_text())
     weights = 8_030_261_248 * 4
     assert (alone["version"], alone["fits"], alone["compiled"]) == (1, False, False)

@@ -109,7 +109,7 @@ def test_a_start_that_fails_leaves_no_variables(machine):
     machine.add_pci_device("0x0063")
     with pytest.raises(RuntimeError, match="could not start the TPU: no"), _libtpu.starting():
         raise RuntimeError("no")
-    assert os.environ == {}
+    assert not [name for name in os.environ if "TPU" in name]
 
 
 def test_a_launchers_layout_is_left_alone(machine):

@@ -62,12 +62,15 @@ def notice(result):
 
 def test_a_plan_is_made_without_it():
     result = torus("plan", "--target", "v5e,v6e,cpu", "--json", "plan.json", "job.py")
-    assert result.returncode == 0 and "rougher" in notice(result)
+    assert result.returncode == 0 and "own estimates" in notice(result)
     plans = json.loads(Path("plan.json").read_text())
     assert [each["compiled"] for each in plans] == [False, False, True]
     assert all(each["fits"] for each in plans)
-    assert result.stdout.count("may fit. The peak is at least") == 2
-    assert result.stdout.count("Nothing was compiled") == 2 and "cpu: fits." in result.stdout
+    assert result.stdout.count("should fit. The peak is about") == 2
+    assert (
+        result.stdout.count("Temporaries are Torus's own estimate") == 2
+        and "cpu: fits." in result.stdout
+    )
 
 
 def test_a_plan_that_asks_for_no_compiler_does_not_miss_it():
@@ -78,7 +81,7 @@ def test_a_plan_that_asks_for_no_compiler_does_not_miss_it():
 def test_a_cache_that_was_not_saved_is_a_failure_after_the_plan():
     result = torus("plan", "--target", "v6e", "--save-cache", "warm", "job.py")
     assert result.returncode == 2 and "no cache is saved" in notice(result)
-    assert "v6e: may fit" in result.stdout and not list(Path("warm").iterdir())
+    assert "v6e: should fit" in result.stdout and not list(Path("warm").iterdir())
 
 
 def test_a_function_is_planned_without_it():
@@ -88,7 +91,7 @@ def test_a_function_is_planned_without_it():
         print(plan.fits, plan.compiled)
     """
     result = run(code)
-    assert result.stdout == "True False\n" and "rougher" in notice(result)
+    assert result.stdout == "True False\n" and "own estimates" in notice(result)
 
 
 def test_a_launch_is_still_held_to_its_plan():

@@ -198,16 +198,17 @@ class Fusion {
     if (!values_[index].operands.empty()) store(values_[index]);
   }
 
-  /// Whether the work after `product` joins its kernel.
+  /// Whether the work after `product` joins its kernel, which ends where the result is narrowest.
   bool absorb(Item& product) {
     Item* end = &product;
-    while (end->users == 1 && !end->is_output) {
-      Item& next = values_[end->user];
+    for (const Item* at = end; at->users == 1 && !at->is_output;) {
+      Item& next = values_[at->user];
       if (kind_of(*next.node) > Kind::kPointwise || next.ends_product ||
           next.type->elements() != product.type->elements()) {
         break;
       }
-      end = &next;
+      if (next.type->bytes() <= end->type->bytes()) end = &next;
+      at = &next;
     }
     if (end == &product) return false;
     end->step = product.step;

@@ -37,7 +37,7 @@ struct TpuRule::Operation {
     return node.regions.empty() &&
            !is(kParameter, kScalar, kConstant, kBroadcast, kReshape, kTranspose, kReverse, kSlice,
                kDynamicSlice, kDynamicUpdateSlice, kConcatenate, kPad, kGather, kSelect, kBarrier,
-               kReal, kImag, kComplex, kAllGather, kAllToAll, kCollectivePermute);
+               kBitcast, kReal, kImag, kComplex, kAllGather, kAllToAll, kCollectivePermute);
   }
 
   /// For a gather or a scatter: whether it moves a great many elements, each by its own index.

@@ -84,6 +84,11 @@ def cpu(count: int) -> Platform:
     return Platform("cpu", plugin, options, XLA_FLAGS | _CPU_FLAGS | _CPU_PASSES)
 
 
+def cuda() -> Platform:
+    plugin = _required(_installed(*_CUDA_PLUGINS), "xla-cuda13-pjrt")
+    return Platform("cuda", plugin, {"preallocate": False})
+
+
 def name() -> str:
     """The platform that `choose` will try. Never raises."""
     return _settings.platform() or ("tpu" if hardware.find_chips() else "cpu")
@@ -119,8 +124,7 @@ def choose() -> Platform:
     if wanted.lower() == "tpu":
         return _tpu()
     if wanted.lower() == "cuda":
-        plugin = _required(_installed(*_CUDA_PLUGINS), "xla-cuda13-pjrt")
-        return Platform("cuda", plugin, {"preallocate": False})
+        return cuda()
 
     path = Path(wanted).expanduser().absolute()
     if not path.is_file() or path.stat().st_size == 0:

@@ -20,13 +20,13 @@ _CUBE = 64
 class Target:
     name: str
     generation: str
-    """A key of `SPECIFICATIONS`, or "cpu"."""
+    """A key of `SPECIFICATIONS`, "cpu" or "cuda"."""
     shape: tuple[int, ...]
     """The chips along each axis."""
 
     @property
     def is_tpu(self) -> bool:
-        return self.generation != "cpu"
+        return self.generation in SPECIFICATIONS
 
     @property
     def chips(self) -> int:
@@ -87,17 +87,17 @@ def _shape(name: str, generation: str, size: int | None) -> tuple[int, ...]:
 def parse(name: str) -> Target:
     """A generation alone, such as "v5e", is one chip."""
     match = re.fullmatch(r"([a-z0-9]+)(?:-([0-9]{1,9}))?", name.strip().lower())
-    if match is None or match[1] not in {"cpu", *_GENERATIONS}:
+    if match is None or match[1] not in {"cpu", "cuda", *_GENERATIONS}:
         raise ValueError(
             f"There is no target {name!r}. Name a slice, such as v4-32, v5e-16, v5p-128, v6e-8 or "
-            "7x-64; a generation alone for one chip; or cpu."
+            "7x-64; a generation alone for one chip; cpu; or cuda."
         )
     size = None if match[2] is None else int(match[2])
-    if match[1] != "cpu":
+    if match[1] in _GENERATIONS:
         generation = _GENERATIONS[match[1]]
         return Target(match[0], generation, _shape(name, generation, size))
     if size is not None and not 1 <= size <= _settings.MAX_CPU_DEVICES:
         raise ValueError(
-            f"There is no target {name!r}: the most is cpu-{_settings.MAX_CPU_DEVICES}."
+            f"There is no target {name!r}: the most is {match[1]}-{_settings.MAX_CPU_DEVICES}."
         )
-    return Target(match[0], "cpu", (size or 1,))
+    return Target(match[0], match[1], (size or 1,))

@@ -1,6 +1,6 @@
 """Asks the real TPU compiler, which needs no chip, what it makes of our programs.
 
-For the target "cpu", XLA's CPU compiler answers the same questions.
+For the targets "cpu" and "cuda", XLA's own compilers answer the same questions.
 """
 
 import os
@@ -18,7 +18,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from torch_torus import _C, _libtpu, _platforms, _targets
+from torch_torus import _C, _h100, _libtpu, _platforms, _targets
 from torch_torus._targets import Target
 
 _OFFLINE = {
@@ -133,7 +133,11 @@ def refusals(programs: list[Path], targets: list[str]) -> list[str]:
 
 
 def _open(target: Target) -> tuple[_platforms.Platform, _C.TargetCompiler]:
-    if not target.is_tpu:
+    options: _platforms.Options
+    if target.generation == "cuda":
+        platform, topology = _platforms.cuda(), "gpu"
+        options = {"target_config": _h100.TARGET_CONFIG, "topology": f"1x1x{target.devices}"}
+    elif not target.is_tpu:
         platform = _platforms.cpu(target.devices)
         options, topology = platform.client_options, ""
     else:

@@ -56,7 +56,7 @@ def main():
     refusals, compiled = [], "The TPU compiler was not asked."
     if options.tpu_compiler:
         print("Compiling for the TPU.", flush=True)
-        verdicts = programs.compile_for_tpu(folder, TARGETS)
+        verdicts = programs.compile_for(folder, TARGETS)
         refusals = [text for verdict in verdicts.values() for text in verdict["refusals"]]
         compiled = f"{len(verdicts)} programs compile for {' and '.join(TARGETS)}."
     (folder / "ended").touch()

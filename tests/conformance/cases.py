@@ -10,6 +10,7 @@ from support import exact_sizes
 from conformance import modules, operators, optimizers, rewritten
 
 SUITES = {"op": operators, "module": modules, "optimizer": optimizers, "rewritten": rewritten}
+DOUBLES = {"complex128", "float64-bits", "float64-decomposition"}
 
 
 def every_case(prefixes=("op", "module", "optimizer")):
@@ -36,6 +37,10 @@ def run(case, limit=None):
             problems, compared = {"raised": f"{type(error).__name__}: {str(error)[:300]}"}, 0
             with contextlib.suppress(Exception):
                 torch.tpu.synchronize()
+    # On a TPU, an op that breaks a rule on doubles falls back.
+    for finding in torch.tpu.report().findings:
+        if finding.is_error or (finding.effect == "may be refused" and finding.rule not in DOUBLES):
+            problems[finding.rule] = f"{finding.op}: {finding.text}"
     return {
         "case": case,
         "problems": problems,

@@ -1,13 +1,18 @@
-"""Chooses, from the programs that the cases ran, those that the TPU compiler is given.
+"""Chooses, from the programs that the cases ran, those that other compilers are given.
 
 A program is a list of calls to fragments, one for each op. Compiling each of them takes libtpu
 hours, and what it refuses depends on operations and element types and not on sizes. So one fragment
 is kept for each op and set of operations with their element types.
+
+`python -m conformance.programs FOLDER ...` gives those of a sweep to jaxlib and XLA's CUDA plugin.
 """
 
 import hashlib
 import re
+import sys
+from pathlib import Path
 
+import judges
 import sweep
 
 from torch_torus import _tpu_compiler
@@ -70,9 +75,9 @@ def _refusals(paths, targets):
     return _refusals(paths[:half], targets) + _refusals(paths[half:], targets)
 
 
-def compile_for_tpu(folder, targets):
+def compile_for(folder, targets):
     """The compiler's verdict on each program that was kept. A journal lets this resume."""
-    journal = folder / "tpu.jsonl"
+    journal = folder / f"{'-'.join(targets)}.jsonl"
     verdicts = sweep.read_journal(journal)
     waiting = [path for path in sorted(folder.glob("programs/*")) if path.name not in verdicts]
     for start in range(0, len(waiting), BATCH):
@@ -83,3 +88,21 @@ def compile_for_tpu(folder, targets):
             verdicts[path.name] = {"case": path.name, "refusals": own}
         sweep.write_journal(journal, verdicts)
     return verdicts
+
+
+def main(folders):
+    complaints = []
+    for folder in map(Path, folders):
+        paths = sorted(folder.glob("programs/*"))
+        if not paths:
+            sys.exit(f"{folder} has no programs. Run `make conformance conformance-compile` first.")
+        complaints += [f"{x}: {text}" for x in paths if (text := judges.objection(x.read_text()))]
+        with judges.cuda_plugin():
+            verdicts = compile_for(folder, ["cuda"])
+        complaints += [text for verdict in verdicts.values() for text in verdict["refusals"]]
+        print(f"{len(verdicts)} programs of {folder} were verified and compiled.", flush=True)
+    sys.exit("\n".join(complaints) or 0)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

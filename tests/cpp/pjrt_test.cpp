@@ -10,7 +10,10 @@ using ::testing::ThrowsMessage;
 
 TEST(CompileOptions, EncodeAPortableProgramForOneDevice) {
   EXPECT_EQ(pjrt::encode_compile_options({}),
-            "\x1a\x0f\x08\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01\x20\x01\x28\x01\x20\x01"s);
+            "\x1a\x15\x08\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01\x20\x01\x28\x01"
+            "\xb8\x01\x01"  // One process.
+            "\xc8\x01\x1d"  // The usual effort to fit in memory.
+            "\x20\x01"s);
 }
 
 TEST(CompileOptions, CarryFlagsAsOverrides) {

@@ -43,7 +43,7 @@ class Machine:
 def with_stand_in(root):
     """A host with four chips. It gives the variables that put a process there."""
     if not PLUGIN.exists():
-        raise RuntimeError(f"There is no {PLUGIN}. Run `make stand-in`.")
+        raise RuntimeError(f"There is no {PLUGIN}. Run `make test-programs`.")
     with contextlib.closing(Machine(root)) as machine:
         for _ in range(4):
             machine.add_pci_device("0x0062")

@@ -32,11 +32,22 @@ void refuse_what_a_tpu_does(const std::string& text) {
       throw Status(PJRT_Error_Code_UNIMPLEMENTED,
                    "While rewriting computation to not contain X64 element types: " + line);
     }
-    if (has("window_dimensions") && has("xi64>, tensor<i64>")) {
+    if (has("window_dimensions") && has("xi64>, tensor<i64>)")) {
       throw Status(PJRT_Error_Code_RESOURCE_EXHAUSTED,
                    "Ran out of memory in memory space vmem while allocating for " + line);
     }
   }
+}
+
+/// The faults that a test can ask for: a compiler that aborts, and one that takes cosines for sines
+/// in programs of so many ops.
+std::string with_faults(std::string text) {
+  const char* fatal = std::getenv("STAND_IN_ABORTS_ON");
+  if (fatal != nullptr && text.find(fatal) != std::string::npos) std::abort();
+  int64_t calls = 0;
+  for (size_t at = 0; (at = text.find("func.call", at + 1)) != std::string::npos;) ++calls;
+  if (calls < setting("STAND_IN_CALLS_TO_MISCOMPILE", INT64_MAX)) return text;
+  return std::regex_replace(text, std::regex("stablehlo.cosine"), "stablehlo.sine");
 }
 
 }  // namespace
@@ -86,7 +97,7 @@ ProgramRef Program::compile(const std::string& text, const std::string& options)
        {"xla_cpu_use_xnnpack", false},
        {"xla_cpu_experimental_ynn_fusion_type", std::string()},
        {"xla_disable_hlo_passes", std::string("cse_barrier_expander,small-while-loop-hoisting")}});
-  torus::pjrt::Executable executable = host().compile(text, options + flags);
+  torus::pjrt::Executable executable = host().compile(with_faults(text), options + flags);
   const size_t start = text.find("@main(");
   auto program = std::make_shared<const Program>(
       text.substr(start, text.find('{', text.find("->", start)) - start), std::move(executable));

@@ -17,7 +17,7 @@ def add_target_argument(parser: argparse.ArgumentParser) -> None:
         required=True,
         action="extend",
         type=lambda names: names.split(","),
-        help="such as v6e-8, v5p-128, 7x-64 or cpu; several with commas",
+        help="such as v6e-8, v5p-128, 7x-64, cpu or cuda; several with commas",
     )
 
 
@@ -61,7 +61,7 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the plan as JSON")
     parser.add_argument("--html", type=Path, metavar="FILE", help="write the plan as a page")
     parser.add_argument("--save-cache", type=Path, metavar="DIR", help="keep the executables")
-    parser.add_argument("--no-compile", action="store_true", help="a quicker and rougher plan")
+    parser.add_argument("--no-compile", action="store_true", help="use only Torus's own estimates")
     parser.add_argument(
         "--steps", type=int, default=planning.DEFAULT_STEPS, help="to rehearse (%(default)s)"
     )

@@ -14,6 +14,8 @@ from torch_torus._tpu_compiler import Verdict
 
 _MOST_LINES = 20
 _MOST_POINTS = 600
+# XLA works values out again when memory is short, so a job may fit a little past our estimate.
+_SLACK_OF_ESTIMATE = 1.1
 _OUT_OF_MEMORY = re.compile(r"HbmOom|memory space hbm|Out of memory", re.IGNORECASE)
 _REMEDIES = {
     "parameters": "Shard the model over more chips with fully_shard, or keep it in bfloat16.",
@@ -78,20 +80,20 @@ def _cause(held: dict[str, int], capacity: int, programs: tuple[PlannedProgram, 
 
 
 def _basis(target: Target, compiled: bool) -> str:
-    if not target.is_tpu:
-        return "Times are from round figures for a CPU core, and are only a rough guide."
-    if compiled:
-        return "Times are from the TPU compiler's cycle counts and the links' bandwidth."
-    return (
-        "Nothing was compiled: the peak leaves out the programs' temporaries, and times are the "
-        "least that the chip's published rates allow."
-    )
+    if compiled and target.is_tpu:
+        return (
+            "Temporaries and times are from the TPU compiler's figures, and the times of "
+            "collectives from the links' bandwidth."
+        )
+    temporaries = "from XLA's compiler" if compiled else "Torus's own estimate, with no compiler"
+    rates = "the chip's published rates" if target.is_tpu else "round figures, a rough guide only"
+    return f"Temporaries are {temporaries}. Times are Torus's own estimate, from {rates}."
 
 
 def analyse(record: Record, compiled: list[Verdict] | None, target: Target) -> Plan:
     verdicts = compiled or [Verdict()] * len(record.programs)
     device = timing.Device.of(target)
-    usage = memory.usage(record, verdicts)
+    usage = memory.usage(record, [each.temporary_bytes for each in compiled or record.programs])
     held = {role: usage.by_role[Role[role.upper()]][usage.peak_event] for role in ROLES}
     runs = list(timing.runs_of_last_step(record, verdicts, device))
     seconds = sum(run.seconds for run in runs)
@@ -113,8 +115,12 @@ def analyse(record: Record, compiled: list[Verdict] | None, target: Target) -> P
         for place in record.events[at].places
     )
     cause = _cause(held, device.capacity, programs)
-    if compiled is None:  # The compiler knows better than the rules.
-        cause = _broken_rule(record) or cause
+    if compiled is None:  # The compiler knows better than the estimate and the rules.
+        may_just_fit = (
+            usage.peak_of_buffers <= device.capacity
+            and sum(held.values()) <= _SLACK_OF_ESTIMATE * device.capacity
+        )
+        cause = _broken_rule(record) or (None if may_just_fit else cause)
     compiles, host_reads, fallbacks, placeholder_reads = record.lines
     return Plan(
         target=target.name,

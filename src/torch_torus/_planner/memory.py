@@ -5,13 +5,14 @@ import itertools
 from typing import NamedTuple
 
 from torch_torus._planner.record import Buffer, Record, Role
-from torch_torus._tpu_compiler import Verdict
 
 
 class Usage(NamedTuple):
     by_role: list[list[int]]
     """For each role, the bytes at each event. A program's temporaries are activations."""
     peak_event: int
+    peak_of_buffers: int
+    """The most bytes without the temporaries."""
     holders: dict[int, int]
     """The bytes at the peak, by the place that made them."""
 
@@ -27,16 +28,17 @@ def _role(buffer: Buffer, record: Record) -> Role:
     return buffer.role
 
 
-def usage(record: Record, verdicts: list[Verdict]) -> Usage:
+def usage(record: Record, temporary_bytes: list[int]) -> Usage:
+    """`temporary_bytes` has a figure for each program."""
     changes = [[0] * (len(record.events) + 1) for _ in Role]
     for buffer in record.buffers:
         role = _role(buffer, record)
         changes[role][buffer.first_event] += buffer.bytes
         changes[role][buffer.end_event] -= buffer.bytes
     by_role = [list(itertools.accumulate(each[:-1])) for each in changes]
+    peak_of_buffers = max(map(sum, zip(*by_role, strict=True)))
     temporaries = [
-        0 if event.program is None else verdicts[event.program].temporary_bytes
-        for event in record.events
+        0 if event.program is None else temporary_bytes[event.program] for event in record.events
     ]
     by_role[Role.ACTIVATIONS] = list(
         map(sum, zip(by_role[Role.ACTIVATIONS], temporaries, strict=True))
@@ -51,4 +53,4 @@ def usage(record: Record, verdicts: list[Verdict]) -> Usage:
     if (program := record.events[peak].program) is not None and temporaries[peak]:
         sizes = [op.output_bytes for op in record.programs[program].ops]
         holders[record.events[peak].places[sizes.index(max(sizes))]] += temporaries[peak]
-    return Usage(by_role, peak, holders)
+    return Usage(by_role, peak, peak_of_buffers, holders)

@@ -14,7 +14,7 @@ _STYLE = """
 :root { color-scheme: light dark; }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 960px; margin: 2em auto; padding: 0 1em; }
 h2 { margin-top: 1.6em; border-left: 6px solid #4a9d6f; padding-left: .5em; font-size: 1.2em; }
-h2.maybe { border-color: #e08a1e; }
+h2.likely, h2.maybe { border-color: #e08a1e; }
 h2.no { border-color: #d04437; }
 h3 { font-size: 1em; margin: 1.2em 0 .3em; }
 p { margin: .4em 0; }

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from torch_torus import _C, _targets, _tpu_compiler
+from torch_torus import _C, _platforms, _targets, _tpu_compiler
 from torch_torus._planner import analysis
 from torch_torus._planner.record import Failure, PlanError, Record, Request
 from torch_torus._planner.report import Plan
@@ -95,11 +95,14 @@ def make_plans(
         save_cache.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=save_cache).close()
     compiled = targets if compile else []
+    if any(target.generation == "cuda" for target in compiled):
+        _platforms.cuda()
     if any(target.is_tpu for target in compiled) and (obstacle := _tpu_compiler.obstacle()):
         compiled = [target for target in compiled if not target.is_tpu]
         unsaved = " and no cache is saved" if save_cache else ""
         logging.getLogger("torch_torus").warning(
-            f"Torus: nothing is compiled for a TPU, so its plan is rougher{unsaved}. {obstacle}"
+            f"Torus: nothing is compiled for a TPU, so the figures are Torus's own estimates"
+            f"{unsaved}. {obstacle}"
         )
 
     plans = []

@@ -108,18 +108,26 @@ def where(place: Share | Line | Advice) -> str:
 
 
 def answer(plan: Plan) -> str:
-    """With nothing compiled, the peak is only a lower bound."""
+    """With nothing compiled, the peak is an estimate."""
     if not plan.fits:
         return "no"
-    return "yes" if plan.compiled else "maybe"
+    if plan.compiled:
+        return "yes"
+    return "likely" if plan.peak_bytes < 0.9 * plan.capacity_bytes else "maybe"
 
 
 def headline(plan: Plan) -> str:
-    verdict = {"yes": "fits", "maybe": "may fit", "no": "does not fit"}[answer(plan)]
-    bound = "" if plan.compiled else "at least "
+    verdicts = {
+        "yes": "fits",
+        "likely": "should fit",
+        "maybe": "may just fit",
+        "no": "does not fit",
+    }
+    verdict = verdicts[answer(plan)]
     return (
-        f"{plan.target}: {verdict}. The peak is {bound}{readable(plan.peak_bytes)} of "
-        f"{readable(plan.capacity_bytes)} on a device, {plan.peak_phase}."
+        f"{plan.target}: {verdict}. The peak is {'' if plan.compiled else 'about '}"
+        f"{readable(plan.peak_bytes)} of {readable(plan.capacity_bytes)} on a device, "
+        f"{plan.peak_phase}."
     )
 
 

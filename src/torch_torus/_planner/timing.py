@@ -11,6 +11,10 @@ from torch_torus._planner.record import Op, Product, Program, Record
 from torch_torus._targets import Target
 from torch_torus._tpu_compiler import Verdict
 
+# The shares of the published rates that work reaches, fitted to the jobs in docs/planning.md. That
+# of the matrix unit goes by its side.
+_MATRIX_EFFICIENCY = {1: 1.0, 128: 0.95, 256: 0.75}
+_MEMORY_EFFICIENCY = 0.6
 _HOP_SECONDS = 1e-6
 _ROWS_IN_A_TILE = 8
 
@@ -31,6 +35,8 @@ class Device:
 
     @staticmethod
     def of(target: Target) -> "Device":
+        if target.generation == "cuda":  # Round figures for an H100.
+            return Device(target, 75 << 30, 5e14, 3e12, 4e11, 1, math.inf)
         if not target.is_tpu:  # Round figures for a laptop's core.
             memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
             return Device(target, memory, 5e10 * (os.cpu_count() or 1), 1e10, 5e9, 1, math.inf)
@@ -77,27 +83,51 @@ class Device:
         moved = max(op.input_bytes, op.output_bytes) * (op.ranks - 1) / op.ranks
         return rounds.get(op.name, 1) * (moved / (links * self.link_rate) + hops * _HOP_SECONDS)
 
-    def roofline_seconds(self, program: Program, tile: int) -> float:
-        arithmetic = sum(self.arithmetic_seconds(op, tile) for op in program.ops)
-        return max(arithmetic, program.traffic_bytes / self.memory_rate)
+    def own_seconds(self, op: Op) -> float:
+        """From its tiles, its passes and the bytes that it moves."""
+        if op.ranks:
+            return self.collective_seconds(op)
+        arithmetic = self.arithmetic_seconds(op, self.tile) / _MATRIX_EFFICIENCY[self.tile]
+        return max(arithmetic, op.traffic_bytes / (self.memory_rate * _MEMORY_EFFICIENCY))
 
     def op_seconds(self, program: Program, verdict: Verdict) -> list[float]:
-        """The program's time, shared among its ops by what each would take alone."""
-        if verdict.cycles:  # The compiler has no figure for some kernels.
-            total = max(verdict.cycles / self.hertz, self.roofline_seconds(program, 1))
-        else:
-            total = self.roofline_seconds(program, self.tile)
-        weights = [
-            0
-            if op.ranks
-            else max(self.arithmetic_seconds(op, self.tile), op.output_bytes / self.memory_rate)
-            for op in program.ops
-        ]
-        scale = total / (sum(weights) or math.inf)
-        return [
-            self.collective_seconds(op) if op.ranks else weight * scale
-            for op, weight in zip(program.ops, weights, strict=True)
-        ]
+        """What each op adds to the program's time. The compiler's total counts, if it has one."""
+        seconds = list(map(self.own_seconds, program.ops))
+        if verdict.cycles:
+            # The compiler has no figure for some kernels.
+            least = sum(self.arithmetic_seconds(op, 1) for op in program.ops)
+            pairs = list(zip(program.ops, seconds, strict=True))
+            # An op that is fused away still has its share of a program that does nothing else.
+            own = [0 if op.ranks else each + _HOP_SECONDS for op, each in pairs]
+            scale = max(verdict.cycles / self.hertz, least) / (sum(own) or math.inf)
+            seconds = [
+                each if op.ranks else share * scale
+                for (op, each), share in zip(pairs, own, strict=True)
+            ]
+        return _overlapped(program.ops, seconds)
+
+
+def _overlapped(ops: list[Op], seconds: list[float]) -> list[float]:
+    """A collective hides behind the ops of its program that it neither waits for nor holds up.
+
+    Between programs there is no overlap, since a device runs one at a time.
+    """
+    if not any(op.ranks for op in ops):
+        return seconds
+    ancestors: list[int] = []  # A bit for each op.
+    for op in ops:
+        ancestors.append(0)
+        for source in op.sources:
+            ancestors[-1] |= ancestors[source] | 1 << source
+    exposed = list(seconds)
+    spare = {at: seconds[at] for at, op in enumerate(ops) if not op.ranks}
+    for at in (at for at, op in enumerate(ops) if op.ranks):
+        for other in spare:
+            if not (ancestors[at] >> other | ancestors[other] >> at) & 1:
+                hidden = min(exposed[at], spare[other])
+                exposed[at] -= hidden
+                spare[other] -= hidden
+    return exposed
 
 
 class Run(NamedTuple):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from torch_torus import _doctor, tpu
+from torch_torus import _C, _doctor, tpu
 from torch_torus._selftest import kernels, ops, timings, training
 from torch_torus._selftest.compare import Check, NotRunError
 
@@ -41,6 +41,8 @@ def _outcome(check: Check) -> tuple[str, str]:
 def _main(journal: Path, names: list[str]) -> None:
     faulthandler.enable()
     warnings.simplefilter("ignore")
+    # The checks stand for a user's code, whose lines tell one op from another.
+    _C.set_library_folders([f"{Path(torch.__file__).parent}/"])
     for name in names:
         state, detail = _outcome(CHECKS[name])
         with journal.open("a") as file:
