@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -15,11 +16,14 @@ CUDA_PLUGIN = Path(__file__).parents[1] / "build/cuda-plugin"
 
 @contextlib.contextmanager
 def cuda_plugin():
-    """Child processes find XLA's CUDA plugin."""
+    """This process and its children find XLA's CUDA plugin."""
     if not (CUDA_PLUGIN / ".installed").exists():
         raise RuntimeError("XLA's CUDA plugin is missing. Run `make build/cuda-plugin/.installed`.")
     folders = filter(None, [str(CUDA_PLUGIN), os.environ.get("PYTHONPATH")])
-    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(folders)):
+    with (
+        mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(folders)),
+        mock.patch("sys.path", [str(CUDA_PLUGIN), *sys.path]),
+    ):
         yield
 
 

@@ -14,7 +14,7 @@ from examples_in_docs import EXAMPLES, ROOT, blocks
 from support import python, run_python
 from training import tiny
 
-from torch_torus import _cli
+from torch_torus import _C, _cli
 
 PAGES = sorted(path.stem for path in ROOT.glob("docs/*.md"))
 README = ROOT / "README.md"
@@ -85,6 +85,12 @@ def test_the_torus_commands_have_options_that_exist():
     ours = [each[each.index("torus") + 1 :] for each in found if "torus" in each]
     assert len(ours) > 10
     assert all(callable(_cli._parser().parse_args(arguments).run) for arguments in ours)
+
+
+def test_the_page_of_rules_has_each_as_the_checker_words_it():
+    page = (ROOT / "docs/tpu-rules.md").read_text()
+    rows = re.findall(r"^\| `([\w-]+)` \| \w[\w ]* \| (.*) \| (.*) \|$", page, re.MULTILINE)
+    assert rows == [(name, text, source) for name, _, text, source in _C.tpu_rules()]
 
 
 def test_links_lead_somewhere():

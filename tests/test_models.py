@@ -1,9 +1,10 @@
-"""Whole models match the CPU in every mode, and their programs go to the TPU compiler."""
+"""Whole models match the CPU in every mode, and their programs go to other compilers."""
 
 import subprocess
 import sys
 from pathlib import Path
 
+import judges
 import pytest
 import torch
 from support import python
@@ -27,14 +28,14 @@ class Model:
         """Returns the file of its results, and leaves its programs in the folder."""
         file = self.folder / f"{mode}.pt"
         if not file.exists():
-            settings = {"TORUS_FALLBACK": "error", "TORUS_DUMP": self.folder}
+            settings = {"TORUS_FALLBACK": "error", "TORUS_DUMP": self.folder / mode}
             self._run("tpu", file, TORUS_EAGER_MODE=mode, **settings)
         return file
 
-    def programs(self):
-        for mode in MODES:
+    def programs(self, modes=MODES):
+        for mode in modes:
             self.run_on_device(mode)
-        return sorted(self.folder.glob("*.mlir"))
+        return list({x.name: x for mode in modes for x in (self.folder / mode).iterdir()}.values())
 
     def run_reference(self, mode):
         # Only ResNet's depends on the run that it checks: see `relu_gates`.
@@ -74,8 +75,16 @@ def test_it_matches_the_cpu(model, eager_mode):
         assert_near(actual["buffers"][name], buffer, 1e-3, name)
 
 
-def test_its_programs_are_dumped(model):
-    assert len(model.programs()) > 50
+def test_its_programs_are_valid_stablehlo(model):
+    programs = model.programs()
+    assert len(programs) > 50
+    assert [text for path in programs if (text := judges.objection(path.read_text()))] == []
+
+
+def test_the_cuda_plugin_compiles_its_fused_programs(model):
+    programs = model.programs(["fused"])
+    with judges.cuda_plugin():
+        assert programs and _tpu_compiler.refusals(programs, ["cuda"]) == []
 
 
 @pytest.mark.tpu_compiler

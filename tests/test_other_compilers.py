@@ -1,4 +1,4 @@
-"""The models' programs pass jaxlib's verifier, XLA's CUDA plugin and the TPU's known rules."""
+"""jaxlib's verifier and XLA's CUDA plugin. test_models.py gives them the models' programs."""
 
 import pickle
 from pathlib import Path
@@ -11,7 +11,6 @@ from torch_torus._planner import planning
 from torch_torus._planner.record import Request
 from torch_torus._script import Script
 
-TESTS = Path(__file__).parent
 PRODUCT = """func.func @main(%a: tensor<2x3xf32>) -> tensor<2x2xf32> {
   %0 = stablehlo.dot_general %a, %a, contracting_dims = [1] x [0]
       : (tensor<2x3xf32>, tensor<2x3xf32>) -> tensor<2x2xf32>
@@ -19,33 +18,21 @@ PRODUCT = """func.func @main(%a: tensor<2x3xf32>) -> tensor<2x2xf32> {
 }"""
 
 
-def assert_passes(script, devices, *words, steps=2):
-    """Returns the programs' text. They are rehearsed as for a TPU."""
-    work = pickle.dumps(Script(str(script), tuple(map(str, words))))
-    record = planning._rehearse(Request(work, _targets.parse(f"v6e-{devices}"), steps, 600, []))
-    assert {each.effect for each in record.findings} <= {"inexact"}
-    texts = [program.labelled for program in record.programs]
-    assert texts and list(filter(None, map(judges.objection, texts))) == []
-    sources = [_tpu_compiler.Source(each.labelled, each.options) for each in record.programs]
-    with judges.cuda_plugin():
-        verdicts = _tpu_compiler.compile_all(sources, _targets.parse(f"cuda-{devices}"))
-    assert [verdict.refusal for verdict in verdicts if verdict.refusal] == []
-    return "".join(texts)
-
-
-@pytest.mark.parametrize("name", ["gpt2", "llama", "resnet"])
-def test_a_model_that_decodes_and_trains(name, request, tmp_path):
-    size = "full" if request.config.getoption("--full-size") else "small"
-    text = assert_passes(TESTS / "models.py", 1, name, size, "tpu", tmp_path / "results", steps=1)
-    assert "stablehlo.dot_general" in text
-
-
 @pytest.mark.parametrize("form", ["apart", "lockstep"])
 def test_a_sharded_model_with_its_collectives(form):
-    text = assert_passes(TESTS / "plans/sharded_blocks.py", 8, form, steps=1)
-    assert all(
-        f"stablehlo.{name}" in text for name in ("all_gather", "all_reduce", "reduce_scatter")
+    work = pickle.dumps(
+        Script(str(Path(__file__).with_name("plans") / "sharded_blocks.py"), (form,))
     )
+    record = planning._rehearse(Request(work, _targets.parse("v6e-8"), 1, 600, []))
+    assert {each.effect for each in record.findings} <= {"inexact"}
+    texts = [program.labelled for program in record.programs]
+    for name in "all_gather", "all_reduce", "reduce_scatter":
+        assert any(f"stablehlo.{name}" in text for text in texts)
+    assert list(filter(None, map(judges.objection, texts))) == []
+    sources = [_tpu_compiler.Source(each.labelled, each.options) for each in record.programs]
+    with judges.cuda_plugin():
+        verdicts = _tpu_compiler.compile_all(sources, _targets.parse("cuda-8"))
+    assert [verdict.refusal for verdict in verdicts if verdict.refusal] == []
 
 
 def test_both_judges_do_refuse_a_wrong_program():

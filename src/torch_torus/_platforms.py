@@ -84,8 +84,8 @@ def cpu(count: int) -> Platform:
     return Platform("cpu", plugin, options, XLA_FLAGS | _CPU_FLAGS | _CPU_PASSES)
 
 
-def cuda() -> Platform:
-    plugin = _required(_installed(*_CUDA_PLUGINS), "xla-cuda13-pjrt")
+def cuda(requirement: str = "xla-cuda13-pjrt") -> Platform:
+    plugin = _required(_installed(*_CUDA_PLUGINS), requirement)
     return Platform("cuda", plugin, {"preallocate": False})
 
 

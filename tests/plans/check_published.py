@@ -1,4 +1,4 @@
-"""Plans against published jobs. It prints the tables of docs/planning.md."""
+"""Plans against published jobs. It prints the table of docs/planning.md."""
 
 import functools
 import pickle
@@ -25,8 +25,14 @@ def test_it_agrees_on_what_fits(name):
     times = ["", "", ""]
     if job.seconds:
         times = [job.seconds, f"{plan.step_seconds:.3g}", f"{plan.step_seconds / job.seconds:.2f}"]
-    memory = f"{plan.peak_bytes / 2**30:.0f} of {plan.capacity_bytes / 2**30:.0f}"
-    cells = name, f"`{job.target}`", *times, memory, report.answer(plan)
+    memory = f"{plan.peak_bytes / 2**30:.1f} of {plan.capacity_bytes / 2**30:.1f}"
+    cells = (
+        name,
+        f"`{job.target}`",
+        *times,
+        memory,
+        f"{report.answer(plan)}, {'yes' if job.fits else 'no'}",
+    )
     print(f"\n| {' | '.join(map(str, cells))} |")
     assert plan.fits == job.fits
 

@@ -96,7 +96,7 @@ def make_plans(
         tempfile.TemporaryFile(dir=save_cache).close()
     compiled = targets if compile else []
     if any(target.generation == "cuda" for target in compiled):
-        _platforms.cuda()
+        _platforms.cuda("jax-cuda13-pjrt")  # Its build compiles with no GPU.
     if any(target.is_tpu for target in compiled) and (obstacle := _tpu_compiler.obstacle()):
         compiled = [target for target in compiled if not target.is_tpu]
         unsaved = " and no cache is saved" if save_cache else ""
