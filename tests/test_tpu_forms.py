@@ -129,7 +129,8 @@ def test_a_program_that_a_tpu_would_refuse_warns_at_its_line():
     x = torch.arange(4, device="tpu").view(2, 2)
     array = ops.type_of(x)
     square = ops.stablehlo_op(f"""func.func @main(%x: {array}) -> {array} {{
-      %y = stablehlo.dot_general %x, %x, contracting_dims = [1] x [0] : ({array}, {array}) -> {array}
+      %y = stablehlo.dot_general %x, %x, contracting_dims = [1] x [0]
+          : ({array}, {array}) -> {array}
       return %y : {array}
     }}""")
     with pytest.warns(UserWarning, match="A TPU would refuse .* no matrix product") as caught:

@@ -1,4 +1,4 @@
-"""One of the published jobs, in PyTorch with FSDP2. It is for rehearsals: offloading is pretended."""
+"""One of the published jobs, with FSDP2. It is only for rehearsals: offloading is pretended."""
 
 import functools
 import sys

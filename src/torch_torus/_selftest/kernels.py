@@ -34,7 +34,7 @@ def _pallas() -> str:
 
     def in_blocks(a: Any, b: Any) -> Any:
         block = pl.BlockSpec((8, 128), lambda i: (i, 0))
-        shape = jax.ShapeDtypeStruct(a.shape, a.dtype)
+        shape = jax.eval_shape(lambda: a)
         call = pl.pallas_call(kernel, shape, grid=(4,), in_specs=[block] * 2, out_specs=block)
         return call(a, b)
 

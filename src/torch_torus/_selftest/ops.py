@@ -75,7 +75,7 @@ _OPS: dict[str, Callable[[Tensor, Tensor], Any]] = {
     "movement": lambda x, _: (torch.cat([x, x.flip(0)]), F.pad(x, (1, 2)), x.roll(3, 1), x.tril()),
     "cumsum": lambda x, _: (x.flatten().cumsum(0), x.cummax(1)),
     "integer-cumsum": lambda _, i: ((i << 33).flatten().cumsum(0), (i > 9).cumsum(1)),
-    "sort": lambda x, i: (x.sort(1), i.sort(dim=1, stable=True), i.unique()),
+    "sort": lambda x, i: (x.sort(1), i.sort(dim=1, stable=True), torch.unique(i)),
     "topk": lambda x, _: (x.topk(5), x.topk(20, 0, largest=False)),
     "integers": lambda _, i: ((i << 40) // 7, (i - 30) % 5, i.to(torch.uint8) * 9, i ^ 5),
     "casts": lambda x, _: [

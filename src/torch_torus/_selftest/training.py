@@ -24,7 +24,7 @@ def _losses(device: str, lengths: list[int], compiled: bool, autocast: bool) -> 
         words, targets = text[:, :length].to(device), text[:, 1 : length + 1].to(device)
         with torch.autocast(device, torch.bfloat16, enabled=autocast):
             loss = nn.functional.cross_entropy(forward(words).flatten(0, 1), targets.flatten())
-        loss.backward()
+        torch.autograd.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())

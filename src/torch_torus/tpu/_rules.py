@@ -16,7 +16,7 @@ class Finding:
 
     rule: str
     effect: str
-    """"refused", which is an error, or a warning: "may be refused", "slow", "wasteful", "inexact"."""
+    """One of `_EFFECTS`. The first is an error, and the others are warnings."""
     text: str
     source: str
     op: str
@@ -31,10 +31,11 @@ class Finding:
 
 def findings() -> tuple[Finding, ...]:
     """The gravest first."""
-    rules = [(name, _EFFECTS[effect], *rest) for name, effect, *rest in _C.tpu_rules()]
+    rules = [
+        (name, _EFFECTS[effect], text, source) for name, effect, text, source in _C.tpu_rules()
+    ]
     # Each call on a line has an entry of its own.
-    distinct = dict.fromkeys(_C.findings())
-    return tuple(Finding(*rules[rule], *place) for rule, *place in sorted(distinct))
+    return tuple(Finding(*rules[found[0]], *found[1:]) for found in sorted(set(_C.findings())))
 
 
 def by_rule(found: Sequence[Finding]) -> Iterator[tuple[Finding, list[str]]]:
