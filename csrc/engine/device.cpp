@@ -163,7 +163,9 @@ void Device::fetch(const Hold& value, std::span<std::byte> destination, Site sit
 std::shared_ptr<EarlyCopy> Device::start_early_copy(const Value& value) {
   if (client_.is_on_host() || value.type()->bytes() > EarlyCopy::kMaxBytes) return nullptr;
   flights_.wait_until_launched(value.ticket);
-  return value.buffer() ? EarlyCopy::start(value.buffer(), *value.type()) : nullptr;
+  // A later launch may be giving a buffer to a value whose write has failed.
+  if (taint_of(value).failure || !value.buffer()) return nullptr;
+  return EarlyCopy::start(value.buffer(), *value.type());
 }
 
 bool Device::is_queued(const Hold& value) {
