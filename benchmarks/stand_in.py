@@ -31,7 +31,7 @@ def measure(reads_loss: bool) -> dict[str, float]:
             if reads_loss:
                 loss.item()
         torch.tpu.synchronize()
-        return _C.device_attributes(0) | {"now": time.perf_counter_ns(), **torch.tpu.stats()}
+        return _C.device_attributes(0) | {"now": time.perf_counter_ns()}
 
     before, after = counters_after(WARM_UP), counters_after(STEPS)
     names = "busy_nanoseconds", "now", "launches", "uploads"

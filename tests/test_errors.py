@@ -82,6 +82,16 @@ def test_an_index_out_of_range_is_told_by_reading_the_result(mode, call):
     assert (x + 1).sum().item() == 8
 
 
+def test_the_gradient_of_a_bad_label_is_never_given(mode):
+    x, labels = torch.ones(2, 2, device="tpu"), torch.tensor([0, 2], device="tpu")
+    with pytest.raises(IndexError, match="Target 2"):
+        F.nll_loss(x.requires_grad_(), labels).backward()
+    assert x.grad is None
+    x = x.detach()
+    with pytest.raises(IndexError, match="Target 2"):
+        torch.ops.aten.nll_loss_backward(x[0, 0], x, labels, None, 1, -100, x[0, 0]).cpu()
+
+
 def test_lines_that_have_run_before_keep_their_own_names():
     # More lines than a thread remembers, all through the same library code.
     lines = [f"layer(bad if failing == {line} else good)" for line in range(1, 3001)]

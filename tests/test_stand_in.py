@@ -117,7 +117,7 @@ def test_a_settled_step_uploads_little_and_a_read_waits_once(run):
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rates, total_steps=50)
         for step in range(6):
             torch.tpu.synchronize()
-            before = counted("uploads"), torch.tpu.stats()["uploads"]
+            before = counted("uploads"), torch.tpu.stats()["uploads"], counted("reads")
             ids = torch.randint(16, (8,)).to("tpu")
             nn.functional.cross_entropy(model(ids), ids).backward()
             optimizer.step()
@@ -126,6 +126,7 @@ def test_a_settled_step_uploads_little_and_a_read_waits_once(run):
         torch.tpu.synchronize()
         uploads = counted("uploads") - before[0]
         assert uploads == torch.tpu.stats()["uploads"] - before[1] <= 1 + 4, uploads
+        assert counted("reads") == before[2] + 1  # Only the forward pass has a status to wait for.
 
         # Both the index check's status and the number are asked for before the program ends.
         for _ in range(2):

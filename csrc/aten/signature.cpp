@@ -247,6 +247,7 @@ bool Signature::suits(const ops::Recipe& recipe) const {
 void Signature::describe_to(ops::Call& call) const {
   call.default_float = dtype_of(c10::get_default_dtype_as_scalartype());
   call.float32_precision = precision_;
+  call.is_in_backward = origin_.site.backward;
   if (binding_.lowering.pointwise != ops::Pointwise::kNo) {
     // A pointwise op's dtypes and their errors do not depend on sizes, so one element tells them.
     call.result_dtype = dtype_of(

@@ -21,7 +21,10 @@ std::optional<int64_t> axis_for_mask(Value x, const Values& indices) {
   }
   if (picking.size() != 1) return std::nullopt;
   const int64_t picks = indices[0].dim(picking[0]);
-  const bool pays = picks <= kMostPasses && x.dim(picking[0]) <= picks * kMostElementsPerIndex;
+  const int64_t line = x.dim(picking[0]);
+  // A permutation keeps one form at every length, so that lengths within a bound share a program.
+  const bool pays =
+      picks <= kMostPasses && 2 * picks <= line && line <= picks * kMostElementsPerIndex;
   return pays ? std::optional(picking[0]) : std::nullopt;
 }
 

@@ -50,6 +50,7 @@ class Call {
   /// For a `kCommon` or `promoting` op, its operands' promoted dtype.
   DType common_dtype = DType::kF32;
   ir::Precision float32_precision = ir::Precision::kDefault;
+  bool is_in_backward = false;
   /// For a lowering whose products are all in a loop: about how often that runs.
   int64_t product_rounds = 0;
   /// For each result, the position of a tensor whose buffer it may take once nothing else holds

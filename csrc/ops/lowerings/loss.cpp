@@ -30,7 +30,8 @@ struct Picks {
   int64_t axis;
 };
 
-Picks picks_of(Call& call, Value scores, Value target, Value weight, Value ignore_index) {
+Picks picks_of(Call& call, Value scores, Value target, Value weight, Value ignore_index,
+               bool was_checked = false) {
   const int64_t axis = scores.rank() == 1 ? 0 : 1;
   const Dims samples = other_axes(scores.rank(), {axis});
   const int64_t classes = scores.dim(axis);
@@ -41,8 +42,9 @@ Picks picks_of(Call& call, Value scores, Value target, Value weight, Value ignor
 
   target = convert(target, DType::kI64);
   const Value counted = ne(target, convert(ignore_index, DType::kI64));
-  const Value label = checked_index(call, select(counted, target, 0), classes, false,
-                                    "Target {} is out of bounds.");
+  const Value label = was_checked ? convert(target, position_type(classes))
+                                  : checked_index(call, select(counted, target, 0), classes, false,
+                                                  "Target {} is out of bounds.");
   const Value chosen = eq(broadcast(select(counted, label, -1), scores.dims(), samples),
                           call.builder.iota(label.dtype(), scores.dims(), axis));
   const Value weights = weight ? broadcast(widen(weight), scores.dims(), {axis})
@@ -64,7 +66,9 @@ Values nll_loss(Call& call, Value scores, Value target, Value weight, int64_t re
 
 Value nll_loss_backward(Call& call, Value grad, Value scores, Value target, Value weight,
                         int64_t reduction, Value ignore_index, Value total_weight) {
-  const auto [chosen, weights, axis] = picks_of(call, scores, target, weight, ignore_index);
+  // The forward pass has checked the labels. A second check would make the host wait for this one.
+  const auto [chosen, weights, axis] =
+      picks_of(call, scores, target, weight, ignore_index, /*was_checked=*/call.is_in_backward);
   Value g = reduction == kMean ? widen(grad) / widen(total_weight) : widen(grad);
   if (g.rank() > 0) g = broadcast(g, scores.dims(), other_axes(scores.rank(), {axis}));
   return convert(select(chosen, -g * weights, 0), scores.dtype());
