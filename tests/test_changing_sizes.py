@@ -220,7 +220,9 @@ def test_the_report_says_what_changed():
     )
     assert f"4  {compiled_at}\n" in str(report)
     torch.tpu.reset_stats()
-    assert str(torch.tpu.report()) == "Compiles: 0\nHost reads: 0\nCPU fallbacks: 0"
+    assert str(torch.tpu.report()) == (
+        "Compiles: 0\nHost reads: 0\nCPU fallbacks: 0\nFindings of the TPU's known rules: 0"
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*has no TPU lowering")

@@ -21,8 +21,11 @@ README = ROOT / "README.md"
 
 
 def commands(page):
-    text = "".join(blocks(page, "sh") + blocks(page, "console")).replace("\\\n", "")
-    return [shlex.split(line.removeprefix("$"), comments=True) for line in text.splitlines()]
+    def lines(language):
+        return "".join(blocks(page, language)).replace("\\\n", "").splitlines()
+
+    typed = lines("sh") + [line[1:] for line in lines("console") if line.startswith("$")]
+    return [shlex.split(line, comments=True) for line in typed]
 
 
 def run_from_readme(start, folder, *more):

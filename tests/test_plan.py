@@ -190,7 +190,9 @@ def test_planning_a_function_leaves_its_arguments_alone_and_gives_advice():
     slow, fast = torch.tpu.plan(step, model, optimizer, target=["v5e", "v6e"], compile=False)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not optimizer.state
-    assert fast.memory["parameters"] == sum(each.nbytes for each in model.parameters())
+    # Tiles make 1,032 rows of each weight's 1,030, and 1,152 elements of the bias's.
+    padding = 4 * (2 * 1024 + 2 * 4096 + 122)
+    assert fast.memory["parameters"] == sum(each.nbytes for each in model.parameters()) + padding
     assert fast.step_seconds < slow.step_seconds and 0 < fast.flop_utilization < 1
     advice = {each.kind: each for each in fast.advice}
     assert advice.keys() == {"head_size", "tiles", "precision", "bfloat16"}

@@ -58,9 +58,9 @@ bool has_any(std::string_view text, Words words) {
   return std::ranges::any_of(words, [&](auto word) { return text.find(word) != text.npos; });
 }
 
-/// What follows each `opening`, up to the next `closing`.
+/// What follows each `opening`, up to the next `closing` or the end.
 std::vector<std::string_view> stretches(std::string_view text, std::string_view opening,
-                                        char closing = '\n') {
+                                        char closing = '\0') {
   std::vector<std::string_view> found;
   for (size_t at = text.find(opening); at != text.npos; at = text.find(opening, at)) {
     at += opening.size();
@@ -69,13 +69,26 @@ std::vector<std::string_view> stretches(std::string_view text, std::string_view 
   return found;
 }
 
+/// Up to the next that gives a result, or the end of the body: one may span lines.
+std::string_view first_operation(std::string_view text) {
+  for (size_t at = text.find('\n'); at != text.npos; at = text.find('\n', at + 1)) {
+    const std::string_view line =
+        text.substr(std::min(text.find_first_not_of(" \t", at + 1), text.size()));
+    const bool gives_result = line.starts_with('%') && line.find('=') < line.find_first_of(",)\n");
+    if (gives_result || line.substr(0, line.find_first_of(" \n")).ends_with("return")) {
+      return text.substr(0, at);
+    }
+  }
+  return text;
+}
+
 bool has_operation(std::string_view text, std::string_view name, Words with_any) {
   return std::ranges::any_of(stretches(text, name),
-                             [&](auto line) { return has_any(line, with_any); });
+                             [&](auto rest) { return has_any(first_operation(rest), with_any); });
 }
 
 bool scatters_into_windows_of_most_axes(std::string_view text) {
-  return std::ranges::any_of(stretches(text, "select_and_scatter", '\0'), [](auto rest) {
+  return std::ranges::any_of(stretches(text, "select_and_scatter"), [](auto rest) {
     const auto sizes = stretches(rest, "window_dimensions = array<i64:", '>');
     return !sizes.empty() && stretches(str(sizes[0], ','), " 1,").size() < 2;
   });

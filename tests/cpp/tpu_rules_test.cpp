@@ -68,6 +68,8 @@ TEST(TpuRules, EachIsTrippedAndHasASource) {
   const std::multimap<std::string_view, BrokenRules> cases{
       {"int64-product", in_op({kI64, {4, 4}}, [](Value x) { return squared(x); })},
       {"int64-product", in_kernel("stablehlo.dot_general %a, %a : (tensor<4xui64>)")},
+      {"int64-product",
+       in_kernel("%0 = stablehlo.dot_general\n %a, %a, x = 0\n : (tensor<4xi64>)")},
       {"complex128-fft", in_op({kC128, {4}}, [](Value x) { return primitive(Prim::kFft, x); })},
       {"complex128-fft", in_kernel("stablehlo.fft %a : (tensor<4xcomplex<f64>>)")},
       {"library-call", in_op(square,
@@ -127,6 +129,8 @@ TEST(TpuRules, PassTheFormsThatATpuTakes) {
       in_op({kF32, {1 << 16, 128}}, [](Value x) { return take(x, 0, positions(x)); }),
       in_kernel("stablehlo.custom_call @tpu_custom_call(%a) : (tensor<8xf32>)"),
       in_kernel("%0 = stablehlo.abs %a : tensor<?xf32, #stablehlo.bounds<4>>"),
+      in_kernel("stablehlo.dot_general %a, %a\n  %1:2 = call @f() : () -> tensor<i64>"),
+      in_kernel("stablehlo.dot_general %a, %a\n  func.return %b : tensor<i64>"),
       in_kernel(select_and_scatter("1, 2, 2, 1")),
       in_kernel(product_algorithm("bf16", 3)),
       rules_broken_by_arguments(2000),
