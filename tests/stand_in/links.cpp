@@ -1,5 +1,6 @@
 #include "links.h"
 
+#include <algorithm>
 #include <fstream>
 #include <future>
 #include <numeric>
