@@ -65,6 +65,7 @@ def test_several_devices_keep_their_own_tensors():
         with pytest.raises(RuntimeError, match="tpu:0 and tpu:1"):
             a + b
         """,
+        TORUS_PLATFORM="cpu",
         TORUS_CPU_DEVICES=2,
     )
 
