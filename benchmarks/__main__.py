@@ -36,11 +36,11 @@ def parse_options(every_row: dict[str, rows.Row]) -> argparse.Namespace:
     return options
 
 
-def fatally_wrong(figures: measures.Figures) -> list[str]:
+def fatally_wrong(figures: measures.Figures, tolerance: float = measures.FLOAT32_TOLERANCE) -> list[str]:
     """Disqualifies every wrong answer, and returns whose fail the run."""
     # A peer's wrong answer is a result. Without the oracle, it could be ours as well.
     excused = rows.PEERS if figures.get("PyTorch", measures.Figure()).samples else []
-    return [who for who in measures.disqualify(figures) if who not in excused]
+    return [who for who in measures.disqualify(figures, tolerance) if who not in excused]
 
 
 def main() -> None:
@@ -63,7 +63,8 @@ def main() -> None:
         figures = row.measure(entries, conditions) if entries else {}
         results[name] = row, figures
         if row.same_work:
-            wrong += [f"{name}: {who} {figures[who].failure}" for who in fatally_wrong(figures)]
+            culprits = fatally_wrong(figures, row.tolerance)
+            wrong += [f"{name}: {who} {figures[who].failure}" for who in culprits]
         if row.needs_tpu_compiler:
             uncompiled += [f"{name}: {who}" for who, figure in figures.items() if figure.failure]
         cells = "; ".join(f"{who}: {report.cell(row, figure)}" for who, figure in figures.items())

@@ -9,7 +9,7 @@ import torch
 from torch.tpu import embedding
 
 SMALL, LARGE, WIDTH, BATCH, BAG = 100_000, 10_000_000, 16, 1024, 8
-AIM, ROUNDS, STEPS = 1.5, 7, 20
+AIM, ROUNDS, STEPS = 1.2, 7, 20
 
 
 def stock(kind: type, rows: int) -> Callable[[torch.Tensor], None]:

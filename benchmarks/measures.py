@@ -18,6 +18,8 @@ from benchmarks.contenders import Contender
 from torch_torus import _tpu_compiler
 
 CHIP = "v6e"
+FLOAT32_TOLERANCE = 1e-3
+BFLOAT16_TOLERANCE = 2**-7
 MORE_ROUNDS_FOR_SHORT_STEPS = 5
 
 
@@ -27,6 +29,7 @@ class Entry:
     work: tuple[str, dict[str, Any]] | None
     units: int = 1
     """How many of what the row's time is for, such as ops, make a step."""
+    warm_up: int = 3
 
 
 @dataclass
@@ -66,22 +69,23 @@ Figures = dict[str, Figure]
 
 def _start(entry: Entry, caps: Caps, **environment: str) -> Child:
     contender = entry.contender
-    job = {"work": entry.work, "front_end": (contender.front_end, contender.keywords)}
+    front_end = contender.front_end, contender.keywords
+    job = {"work": entry.work, "front_end": front_end, "warm_up": entry.warm_up}
     command = [contender.python, "-m", "benchmarks.worker", json.dumps(job)]
     return Child(command, contender.environment | environment, caps)
 
 
-def _agree(a: Any, b: Any) -> bool:
+def _agree(a: Any, b: Any, tolerance: float) -> bool:
     if isinstance(a, float) and isinstance(b, float):
-        return math.isclose(a, b, rel_tol=1e-3)
+        return math.isclose(a, b, rel_tol=tolerance)
     return a is None or b is None or bool(a == b)
 
 
-def disqualify(figures: Figures) -> list[str]:
+def disqualify(figures: Figures, tolerance: float = FLOAT32_TOLERANCE) -> list[str]:
     """Turns each figure whose answer is wrong into a failure, and returns their names."""
     answers = {name: figure.answer for name, figure in figures.items() if figure.samples}
     oracle = "PyTorch" if "PyTorch" in answers else next(iter(answers), "")
-    wrong = [name for name, answer in answers.items() if not _agree(answer, answers[oracle])]
+    wrong = [name for name, answer in answers.items() if not _agree(answer, answers[oracle], tolerance)]
     for name in wrong:
         reason = f"computed {answers[name]}, and {oracle} {answers[oracle]}"
         figures[name] = Figure(answer=answers[name], failure=reason)
@@ -152,7 +156,10 @@ def steps(entries: dict[str, Entry], conditions: Conditions, count: int = 1) -> 
 
 
 def starts(entries: dict[str, Entry], conditions: Conditions, rounds: int) -> Figures:
-    """The time from starting a process until it is warm. Each round begins with an empty cache."""
+    """The time from starting a process until it is warm, or with no warm-up, of its first step.
+
+    Each round begins with an empty cache.
+    """
     figures = {name: Figure() for name in entries}
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as cache:
@@ -161,8 +168,11 @@ def starts(entries: dict[str, Entry], conditions: Conditions, rounds: int) -> Fi
                 try:
                     child = _start(entries[name], conditions.caps, TORUS_CACHE_DIR=cache)
                     with contextlib.closing(child):
-                        figures[name].answer = child.reply().get("answer")
-                        figures[name].samples.append(time.perf_counter() - start)
+                        reply = child.reply() | {"seconds": time.perf_counter() - start}
+                        if entries[name].warm_up == 0:
+                            reply = child.ask(1)
+                        figures[name].answer = reply.get("answer")
+                        figures[name].samples.append(reply["seconds"])
                 except Failure as failure:
                     figures[name] = Figure(failure=str(failure))
     return figures

@@ -10,6 +10,7 @@ from benchmarks.measures import Conditions, Entry, Figures
 
 PEERS = ["PyTorch", "Inductor", "XLA lazy", "XLA eager", "torchax", "JAX", "JAX, same XLA"]
 TIMED = ["Torus", "strict", "compiled", *PEERS, "PyTorch CUDA"]
+OWN_DEVICES = ["Torus", "PyTorch", "PyTorch CUDA"]
 EVERY_PEER = "the best peer"
 
 
@@ -31,6 +32,7 @@ class Row:
     targets: list[Target]
     same_work: bool = True
     needs_tpu_compiler: bool = False
+    tolerance: float = measures.FLOAT32_TOLERANCE
 
 
 def every_row() -> dict[str, Row]:
@@ -46,11 +48,26 @@ def every_row() -> dict[str, Row]:
     def training(work: str, *more: Target) -> Row:
         targets = [
             Target("Torus", "XLA lazy", 1),
-            Target("Torus", "strict", 1 / 1.5),
+            Target("Torus", "PyTorch", 1),
+            Target("Torus", "Inductor", 1),
+            Target("Torus", "JAX, same XLA", 1.1),
             Target("Torus", "compiled", 1.15),
-            Target("Torus", "PyTorch", 1.15, of_memory=True),
+            Target("Torus", "PyTorch", 1.1, of_memory=True),
         ]
         return timed(work, "ms a step", 1, [*targets, *more])
+
+    def duel(work: str, unit: str, count: int, **sizes: Any) -> Row:
+        entries = {name: entry(name, work, **sizes) for name in OWN_DEVICES if name in everyone}
+        measure = partial(measures.steps, count=count)
+        return Row(unit, measure, entries, [Target("Torus", "PyTorch", 1)])
+
+    def from_cold(work: str, unit: str, steps: int, targets: list[Target]) -> Row:
+        names = dict.fromkeys(name for each in targets for name in (each.subject, each.other))
+        entries = {
+            name: replace(entry(name if name in everyone else "Torus", work), warm_up=steps)
+            for name in names
+        }
+        return Row(unit, partial(measures.starts, rounds=3), entries, targets)
 
     def scaling(unit: str, count: int, small: Entry, large: Entry) -> Row:
         measure = partial(measures.steps, count=count)
@@ -77,20 +94,27 @@ def every_row() -> dict[str, Row]:
         "ms a token",
         1,
         [
+            Target("Torus", "PyTorch", 1),
             Target("Torus", "compiled", 1.5),
             Target("compiled", "one pass", 1.25),
             Target("compiled", EVERY_PEER, 1),
         ],
     )
     generate.entries["one pass"] = entry("one pass", "generate")
-    starters = {"cold": "Torus", "warm": "Torus", "PyTorch": "PyTorch", "XLA lazy": "XLA lazy"}
+    autocast = {
+        f"{name}-bf16": replace(
+            duel("under_autocast", "ms a step", 1, name=name),
+            tolerance=measures.BFLOAT16_TOLERANCE,
+        )
+        for name in ("distilgpt2", "smollm2", "resnet18")
+    }
     return {
         "dispatch": timed(
             "dispatch",
             "µs an op",
             50,
             [
-                Target("Torus", "PyTorch", 1.5),
+                Target("Torus", "PyTorch", 1),
                 Target("Torus", "XLA lazy", 1 / 2),
                 Target("strict", "XLA eager", 1 / 1.5),
             ],
@@ -101,18 +125,31 @@ def every_row() -> dict[str, Row]:
             "mlp",
             "ms a step",
             100,
-            [Target("Torus", "XLA lazy", 1 / 3), Target("Torus", "strict", 1 / 3)],
+            [
+                Target("Torus", "PyTorch", 0.7),
+                Target("Torus", "XLA lazy", 1 / 3),
+                Target("Torus", "strict", 1 / 3),
+            ],
         ),
         "distilgpt2": training("distilgpt2", *as_jax),
         "smollm2": training("smollm2", *as_jax),
         "resnet18": training("resnet18"),
+        **autocast,
+        **{f"linear-{n}": duel("linear", "ms a pass", 3, rows=n) for n in (1, 2, 4, 16)},
         "generate": generate,
-        "start": Row(
+        "generate-8": duel("generate", "ms a token", 1, batch=8),
+        "start": from_cold(
+            "distilgpt2",
             "s",
-            partial(measures.starts, rounds=3),
-            {name: entry(contender, "distilgpt2") for name, contender in starters.items()},
-            [Target("cold", "XLA lazy", 1), Target("warm", "PyTorch", 1.5)],
+            10,
+            [
+                Target("cold", "PyTorch", 1.5),
+                Target("cold", "XLA lazy", 1),
+                Target("warm", "PyTorch", 1.5),
+            ],
         ),
+        "start-generate": from_cold("generate", "s", 1, [Target("cold", "PyTorch", 2)]),
+        "first-rnn": from_cold("rnn", "ms", 0, [Target("cold", "PyTorch", 5)]),
         "import": Row(
             "s",
             partial(measures.starts, rounds=15),
@@ -133,6 +170,9 @@ def every_row() -> dict[str, Row]:
         ),
         "more-tensors": scaling("µs an op", 100, among(tensors=10_000), among(tensors=100_000)),
         "more-programs": scaling("µs an op", 100, among(programs=100), among(programs=1000)),
+        "more-rows": scaling(
+            "µs a step", 100, *(entry("Torus", "row_update", rows=n) for n in (50_000, 500_000))
+        ),
         "more-steps": Row(
             "ms a step",
             measures.endurance,

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.worker import Timed
-from benchmarks.workloads import Chain, Decoding, Training
+from benchmarks.workloads import Call, Chain, Decoding, Training
 
 
 def _nothing() -> None:
@@ -37,6 +38,10 @@ class FrontEnd:
 
         return Timed(step, self.wait)
 
+    def call(self, work: Call) -> Timed:
+        tensors = [tensor.to(self.device) for tensor in work.tensors]
+        return Timed(lambda: work.function(*tensors).item(), self.wait)
+
     def update(self, work: Training) -> Callable[[], torch.Tensor]:
         model = work.model.to(self.device)
         batch = [tensor.to(self.device) for tensor in work.batch]
@@ -45,7 +50,8 @@ class FrontEnd:
         loss_of = self.compiled(work.loss)
 
         def update() -> torch.Tensor:
-            loss: torch.Tensor = loss_of(model, *batch)
+            with torch.autocast(self.device, torch.bfloat16) if work.autocasts else nullcontext():
+                loss: torch.Tensor = loss_of(model, *batch)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -86,7 +92,9 @@ class FrontEnd:
             model.register_forward_hook(lambda *_: self.end_step())
         return Timed(step, self.wait, seconds=lambda: (times[-1] - times[1]) / (count - 1))
 
-    def step(self, work: Chain | Training | Decoding) -> Timed:
+    def step(self, work: Call | Chain | Training | Decoding) -> Timed:
+        if isinstance(work, Call):
+            return self.call(work)
         if isinstance(work, Chain):
             return self.chain(work)
         return self.training(work) if isinstance(work, Training) else self.decoding(work)

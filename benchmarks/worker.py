@@ -14,8 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-WARM_UP_STEPS = 3
-
 
 @dataclass
 class Timed:
@@ -40,14 +38,14 @@ def resident_bytes(field: str) -> int:
     return int(found[1]) * 1024 if found else 0
 
 
-def sample(timed: Timed, steps: int) -> dict[str, float]:
+def sample(timed: Timed, steps: int) -> dict[str, Any]:
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     start = time.perf_counter()
     for _ in range(steps):
-        timed.step()
+        answer = timed.step()
     timed.wait()
     seconds = timed.seconds() if timed.seconds else (time.perf_counter() - start) / steps
-    return {"seconds": seconds, "bytes": resident_bytes("VmHWM")}
+    return {"seconds": seconds, "bytes": resident_bytes("VmHWM"), "answer": answer}
 
 
 def main(job: dict[str, Any]) -> None:
@@ -60,7 +58,7 @@ def main(job: dict[str, Any]) -> None:
         return print("{}", file=replies)
     torch.manual_seed(0)
     timed = call(job["front_end"], call(job["work"]))
-    answers = [timed.step() for _ in range(WARM_UP_STEPS)]
+    answers = [None, *(timed.step() for _ in range(job["warm_up"]))]
     timed.wait()
     print(json.dumps({"answer": answers[-1]}), file=replies)
     for line in sys.stdin:

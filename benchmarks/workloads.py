@@ -1,7 +1,7 @@
 """What is timed, as plain PyTorch on the CPU. A front end turns each into a step."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +36,15 @@ class Training:
     model: nn.Module
     batch: tuple[Tensor, ...]
     loss: Callable[..., Tensor]
+    autocasts: bool = False
+
+
+@dataclass
+class Call:
+    """`function` of `tensors`, which gives one number to read."""
+
+    function: Callable[..., Tensor]
+    tensors: list[Tensor]
 
 
 @dataclass
@@ -137,14 +146,57 @@ def resnet50() -> Training:
     return _images(torchvision.models.resnet50(), 128)
 
 
+def under_autocast(name: str) -> Training:
+    work = {"distilgpt2": distilgpt2, "smollm2": smollm2, "resnet18": resnet18}[name]()
+    return replace(work, autocasts=True)
+
+
 def shapes_of(name: str, **sizes: int) -> Training:
     with torch.device("meta"):
         return {"llama_1b": llama_1b, "resnet50": resnet50}[name](**sizes)
 
 
-def generate() -> Decoding:
+def generate(batch: int = 1) -> Decoding:
     from transformers import AutoTokenizer
 
     text = "The keeper of the lighthouse trimmed the lamp and"
     prompt = AutoTokenizer.from_pretrained(SMOLLM2)(text, return_tensors="pt").input_ids
-    return Decoding(_pretrained(SMOLLM2), prompt)
+    return Decoding(_pretrained(SMOLLM2), prompt.repeat(batch, 1))
+
+
+def linear(rows: int) -> Call:
+    """Each of SmolLM2's linear layers, once."""
+    layers = [module for module in _pretrained(SMOLLM2).modules() if isinstance(module, nn.Linear)]
+    widths = sorted({layer.in_features for layer in layers})
+    results: list[Tensor] = []  # What nothing holds would not be computed.
+
+    def apply(narrow: Tensor, wide: Tensor, *weights: Tensor) -> Tensor:
+        inputs = dict(zip(widths, (narrow, wide), strict=True))
+        results[:] = [functional.linear(inputs[weight.shape[1]], weight) for weight in weights]
+        return results[-1].abs().mean()
+
+    inputs = [torch.randn(rows, width) for width in widths]
+    return Call(apply, inputs + [layer.weight.detach() for layer in layers])
+
+
+def row_update(rows: int) -> Call:
+    def update(table: Tensor, places: Tensor, new: Tensor) -> Tensor:
+        table[places] = new
+        table[5:9] = new
+        return table[5, 0]
+
+    table = torch.zeros(rows, 256, dtype=torch.bfloat16)
+    return Call(update, [table, torch.tensor([3, 900, 17, 64]), torch.rand(4, 256).bfloat16()])
+
+
+def rnn(steps: int = 1000) -> Call:
+    """A loop written in Python, forward and backward."""
+
+    def loop(inputs: Tensor, of_input: Tensor, of_state: Tensor, state: Tensor) -> Tensor:
+        of_input, of_state = (w.detach().requires_grad_() for w in (of_input, of_state))
+        for step in range(steps):
+            state = torch.tanh(inputs[step] @ of_input + state @ of_state)
+        return sum(map(torch.norm, torch.autograd.grad(state.square().sum(), (of_input, of_state))))
+
+    weights = [torch.randn(64, 64) / 8 for _ in range(2)]
+    return Call(loop, [torch.randn(steps, 16, 64), *weights, torch.zeros(16, 64)])
