@@ -75,39 +75,38 @@ bool forget_lost_gradient(Signature& signature) {
 
 Operator::Results Operator::call(c10::ArrayRef<c10::IValue> arguments) {
   return translating_errors([&] {
-    std::optional<Results> results;
-    while (!results) results = attempt(arguments);
-    return std::move(*results);
+    Results results;
+    while (!attempt(arguments, results)) results.clear();
+    return results;
   });
 }
 
-std::optional<Operator::Results> Operator::attempt(c10::ArrayRef<c10::IValue> arguments) {
+bool Operator::attempt(c10::ArrayRef<c10::IValue> arguments, Results& results) {
   Signature signature(binding_, arguments);
   if (binding_.in_place) {
     check_overlap(binding_, signature.tensors());
-    if (forget_lost_gradient(signature)) return std::nullopt;
+    if (forget_lost_gradient(signature)) return false;
   }
   check_numbers(binding_, arguments);
   const RecipeRef recipe = recipe_for(signature);
   if (!recipe) {
-    if (retype_doubles_on_host(signature.tensors())) return std::nullopt;
-    Results results;
+    if (retype_doubles_on_host(signature.tensors())) return false;
     for (c10::IValue& result : fall_back(binding_.overload, arguments)) {
       results.push_back(std::move(result).toTensor());
     }
-    return results;
+    return true;
   }
-  if (!recipe->unsteady.empty() && pad_unsteady_inputs(*recipe, signature)) return std::nullopt;
+  if (!recipe->unsteady.empty() && pad_unsteady_inputs(*recipe, signature)) return false;
 
-  std::optional<Results> results = follow(*recipe, signature, arguments);
+  if (!follow(*recipe, signature, arguments, results)) return false;
   // Those that go into the arguments come last.
-  while (results && !results->empty() && recipe->outputs[results->size() - 1].destination >= 0) {
+  while (!results.empty() && recipe->outputs[results.size() - 1].destination >= 0) {
     const at::Tensor& destination =
-        *signature.tensors()[recipe->outputs[results->size() - 1].destination];
-    const at::Tensor result = results->pop_back_val();
+        *signature.tensors()[recipe->outputs[results.size() - 1].destination];
+    const at::Tensor result = results.pop_back_val();
     if (!result.is_same(destination)) at::_copy_from(result, destination);
   }
-  return results;
+  return true;
 }
 
 Operator::RecipeRef Operator::recipe_for(const Signature& signature) {
@@ -130,8 +129,8 @@ Operator::RecipeRef Operator::recipe_for(const Signature& signature) {
   return recipes_[signature.key()] = recipe;
 }
 
-std::optional<Operator::Results> Operator::follow(const ops::Recipe& recipe, Signature& signature,
-                                                  c10::ArrayRef<c10::IValue> arguments) const {
+bool Operator::follow(const ops::Recipe& recipe, Signature& signature,
+ c10::ArrayRef<c10::IValue> arguments, Results& results) const {
   using Origin = ops::Recipe::Origin;
   engine::Device& device = runtime().device(signature.device());
   Numbers numbers{arguments, signature.tensors()};
@@ -146,7 +145,6 @@ std::optional<Operator::Results> Operator::follow(const ops::Recipe& recipe, Sig
   }
 
   engine::Op op{.fragment = recipe.fragment};
-  Results results;
   c10::SmallVector<std::pair<Contents*, engine::Hold>, 3> writes;
   // A write to a view rewrites the whole storage, so it must find there what it has read.
   engine::ValueRef expected;
@@ -210,10 +208,10 @@ std::optional<Operator::Results> Operator::follow(const ops::Recipe& recipe, Sig
   const bool is_queued = recipe.fragment && capture == nullptr;
   if (!(is_queued ? record(std::move(op), recipe, signature.origin(), signature.device(), commit)
                   : commit())) {
-    return std::nullopt;
+    return false;
   }
   if (shared_in_place) overwrite(contents_of(results[0]), std::move(shared_in_place));
-  return results;
+  return true;
 }
 
 }  // namespace torus::aten

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <mutex>
 #include <unordered_map>
 
 #include "aten/signature.h"
+#include "base/spin_lock.h"
 
 namespace torus::aten {
 
@@ -27,15 +27,15 @@ class Operator {
   /// Null where the call falls back.
   using RecipeRef = std::shared_ptr<const ops::Recipe>;
 
-  /// Empty if the values of the tensors have changed, and must be looked at again.
-  std::optional<Results> attempt(c10::ArrayRef<c10::IValue> arguments);
+  /// False if the values of the tensors have changed, and must be looked at again.
+  bool attempt(c10::ArrayRef<c10::IValue> arguments, Results& results);
   RecipeRef recipe_for(const Signature& signature);
-  /// Empty if another thread has written meanwhile to the storage that the call writes to.
-  std::optional<Results> follow(const ops::Recipe& recipe, Signature& signature,
-                                c10::ArrayRef<c10::IValue> arguments) const;
+  /// False if another thread has written meanwhile to the storage that the call writes to.
+  bool follow(const ops::Recipe& recipe, Signature& signature,
+                                c10::ArrayRef<c10::IValue> arguments, Results& results) const;
 
   Binding binding_;
-  std::mutex mutex_;
+  SpinLock mutex_;
   std::unordered_map<Signature::Key, RecipeRef, Signature::KeyHash> recipes_;
 };
 

@@ -8,6 +8,7 @@
 #include "aten/operator.h"
 #include "aten/origin.h"
 #include "aten/out_forms.h"
+#include "aten/unboxed.h"
 
 namespace torus::aten {
 namespace {
@@ -171,7 +172,12 @@ class Registrar {
                             .try_emplace(qualified_name(op), Binding(op, functional, lowering))
                             .first->second;
     if (lowering.splits_lists) return add_kernel(op, std::make_unique<PerTensorKernel>(lowered));
-    if (!lowering.has_own_kernel) add_kernel(op, std::make_unique<LoweredKernel>(lowered));
+    if (lowering.has_own_kernel) return;
+    if (auto kernel = unboxed_kernel(op.schema(), lowered)) {
+      library_.impl(qualified_name(op).c_str(), std::move(*kernel));
+    } else {
+      add_kernel(op, std::make_unique<LoweredKernel>(lowered));
+    }
   }
 
   template <class Kernel>

@@ -239,7 +239,9 @@ bool Signature::suits(const ops::Recipe& recipe) const {
     if (recipe.history->version() != recipe.history_version) return false;
   }
   for (size_t i = 0; i < tensors_.size(); ++i) {
-    if (!recipe.accesses[i].admits(tensors_[i]->storage_offset())) return false;
+    const ops::Access& access = recipe.accesses[i];
+    const int64_t offset = tensors_[i]->storage_offset();
+    if (offset != access.view().offset && !access.admits(offset)) return false;
   }
   return true;
 }

@@ -55,6 +55,8 @@ bool History::changes(Place place) {
 }
 
 void History::note_use(int64_t turn) {
+  // An exchange costs much more than a load, and every op comes here.
+  if (last_use_.load(std::memory_order_relaxed) == turn) return;
   if (last_use_.exchange(turn, std::memory_order_relaxed) == turn) return;
   const std::lock_guard lock(mutex_);
   if (++quiet_turns_ != kTurnsToSettle) return;

@@ -22,6 +22,7 @@ std::string CacheKeys::of(const std::string& own_options, const std::string& tex
 Compiler::Compiler(const pjrt::Client& client, CompilerSettings settings, Stats& stats)
     : client_(client),
       stats_(stats),
+      dialect_(client.is_on_host() ? ir::Dialect::kCpu : ir::Dialect::kAccelerator),
       options_(pjrt::encode_compile_options(settings.xla_flags)),
       keys_(settings.plugin_identity, client.platform_name(),
             client.kind_of(client.devices().at(0)), options_),
@@ -45,7 +46,7 @@ void Compiler::check_options(const std::string& options) const {
 }
 
 pjrt::Executable Compiler::compile_now(const Plan& plan) const {
-  return client_.compile(plan.stablehlo(), options_);
+  return client_.compile(plan.stablehlo(dialect_), options_ + plan.options_in(dialect_));
 }
 
 Compiler::Found Compiler::find(Plan plan, const std::vector<Site>& sites) {
@@ -159,19 +160,20 @@ std::optional<pjrt::Executable> Compiler::load(const std::string& key) {
 pjrt::Executable Compiler::build(const Program& program) {
   const Plan& plan = program.plan;
   make_room_for(plan);
-  const std::string text = plan.stablehlo();
-  const auto labelled = [&] { return plan.stablehlo(program.sites); };
+  const std::string text = plan.stablehlo(dialect_);
+  const std::string own_options = plan.options_in(dialect_);
+  const auto labelled = [&] { return plan.stablehlo(dialect_, program.sites); };
   if (!dump_directory_.empty()) {
     require(write_atomically(dump_directory_ / (Digest::of(text).hex() + ".mlir"), labelled()),
             "cannot write to TORUS_DUMP, ", dump_directory_);
   }
-  const std::string key = keys_.of(plan.options, text);
+  const std::string key = keys_.of(own_options, text);
   if (auto executable = load(key)) return std::move(*executable);
   const DiskCache::Claim claim = disk_.claim(key);
   if (auto executable = load(key)) return std::move(*executable);
 
   const auto start = std::chrono::steady_clock::now();
-  pjrt::Executable executable = client_.compile(labelled(), options_ + plan.options);
+  pjrt::Executable executable = client_.compile(labelled(), options_ + own_options);
   stats_.compile_nanoseconds += (std::chrono::steady_clock::now() - start).count();
   stats_.compiled_operations += plan.operation_count();
   ++stats_.compiles;

@@ -84,6 +84,7 @@ class Compiler {
   /// Waits for the compiler, and keeps nothing.
   pjrt::Executable compile_now(const Plan& plan) const;
 
+  ir::Dialect dialect() const { return dialect_; }
   bool is_dry_run() const { return dry_run_; }
   Audit* audit() const { return audit_.get(); }
 
@@ -108,6 +109,7 @@ class Compiler {
 
   const pjrt::Client& client_;
   Stats& stats_;
+  const ir::Dialect dialect_;
   const std::string options_;
   const CacheKeys keys_;
   const bool dry_run_;

@@ -52,8 +52,8 @@ std::string location_of(const ir::Fragment& step, Site site) {
 
 class ModulePrinter {
  public:
-  ModulePrinter(const Plan& plan, const std::vector<Site>& sites)
-      : plan_(plan), sites_(sites), arguments_(plan.inputs.size()) {}
+  ModulePrinter(const Plan& plan, ir::Dialect dialect, const std::vector<Site>& sites)
+      : plan_(plan), dialect_(dialect), sites_(sites), arguments_(plan.inputs.size()) {}
 
   std::string print() {
     const int32_t* operands = plan_.operands.data();
@@ -199,7 +199,7 @@ class ModulePrinter {
   std::string function(const ir::Fragment& fragment) {
     const auto [entry, added] = function_names_.try_emplace(
         fragment.digest.hex(), str(fragment.short_name(), "_", function_names_.size()));
-    if (added) functions_ += "func.func private @" + entry->second + fragment.text;
+    if (added) functions_ += "func.func private @" + entry->second + fragment.text_in(dialect_);
     for (const ir::Function* callee : fragment.callees) {
       if (callees_.insert(callee).second) functions_ += callee->text + "\n";
     }
@@ -207,6 +207,7 @@ class ModulePrinter {
   }
 
   const Plan& plan_;
+  ir::Dialect dialect_;
   const std::vector<Site>& sites_;
   std::vector<std::string> arguments_;
   Tensors results_;
@@ -223,8 +224,8 @@ class ModulePrinter {
 
 }  // namespace
 
-std::string Plan::stablehlo(const std::vector<Site>& sites) const {
-  return ModulePrinter(*this, sites).print();
+std::string Plan::stablehlo(ir::Dialect dialect, const std::vector<Site>& sites) const {
+  return ModulePrinter(*this, dialect, sites).print();
 }
 
 }  // namespace torus::engine

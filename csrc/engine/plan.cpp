@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <span>
 
+#include "pjrt/compile_options.h"
+
 namespace torus::engine {
 
 Plan Plan::of(ir::FragmentRef fragment, std::string options) {
@@ -64,6 +66,14 @@ size_t Plan::argument_count() const {
   size_t count = inputs.size();
   for (const ir::FragmentRef& step : steps) count += step->scalars.size();
   return count;
+}
+
+std::string Plan::options_in(ir::Dialect dialect) const {
+  if (dialect != ir::Dialect::kCpu) return options;
+  const bool has_kernels =
+      std::ranges::any_of(steps, [](const auto& step) { return !step->callees.empty(); });
+  return pjrt::encode_flags({{"xla_disable_hlo_passes", ir::disabled_cpu_passes(has_kernels)}}) +
+         options;
 }
 
 size_t costliest_of(const std::vector<ir::FragmentRef>& steps) {

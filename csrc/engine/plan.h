@@ -64,7 +64,9 @@ struct Plan {
   /// The module's `main` takes the inputs, and then each step's scalars.
   ///
   /// Given the steps' `sites`, it also has their functions and lines, and the program's name.
-  std::string stablehlo(const std::vector<Site>& sites = {}) const;
+  std::string stablehlo(ir::Dialect dialect, const std::vector<Site>& sites = {}) const;
+  /// What that text needs, followed by `options`.
+  std::string options_in(ir::Dialect dialect) const;
 };
 
 /// The step with the most arithmetic in its products, or else with the largest results.

@@ -40,13 +40,13 @@ Segment seal(std::span<Op> ops) {
   results.reserve(ops.size());
 
   const auto slot_of = [&](Hold& source) {
-    ValueRef value = source.release();
+    const Hold value = std::move(source);
     if (value->segment == id) return value->slot;
     value->segment = id;
     value->slot = ~static_cast<int32_t>(plan.inputs.size());
     plan.inputs.push_back({.fill = value->fill().has_value()});
     if (value->arrival) bindings.awaited.push_back(value->arrival);
-    return bindings.inputs.emplace_back(std::move(value))->slot;
+    return bindings.inputs.emplace_back(value.ref())->slot;
   };
   const auto input_behind = [&](int32_t slot) { return slot < 0 ? ~slot : results[slot].replaces; };
 

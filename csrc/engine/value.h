@@ -104,6 +104,8 @@ class Value {
   Ledger* ledger_ = nullptr;
   int64_t charged_ = 0;
   std::atomic<int32_t> holds_ = 0;
+  /// The one reference that all holds share, so that each costs one atomic count and not two.
+  std::shared_ptr<Value> while_held_;
 };
 
 /// Keeps a value in memory, and says nothing about whether it will be read.
@@ -113,29 +115,34 @@ using ValueRef = std::shared_ptr<Value>;
 class Hold {
  public:
   Hold() = default;
-  explicit Hold(ValueRef value) : value_(std::move(value)) {
-    if (value_) value_->holds_.fetch_add(1, std::memory_order_relaxed);
+  /// The first claim on `value`. Others are copies of it.
+  explicit Hold(ValueRef value) : value_(value.get()) {
+    if (value_ == nullptr) return;
+    value_->holds_.store(1, std::memory_order_relaxed);
+    value_->while_held_ = std::move(value);
   }
-  Hold(const Hold& other) : Hold(other.value_) {}
-  Hold(Hold&& other) noexcept = default;
+  Hold(const Hold& other) : value_(other.value_) {
+    if (value_ != nullptr) value_->holds_.fetch_add(1, std::memory_order_relaxed);
+  }
+  Hold(Hold&& other) noexcept : value_(std::exchange(other.value_, nullptr)) {}
   Hold& operator=(Hold other) noexcept {
     std::swap(value_, other.value_);
     return *this;
   }
-  ~Hold() { release(); }
-
-  explicit operator bool() const { return value_ != nullptr; }
-  Value* operator->() const { return value_.get(); }
-  const ValueRef& ref() const { return value_; }
-
-  /// Gives up the claim, and hands over the reference.
-  ValueRef release() {
-    if (value_) value_->holds_.fetch_sub(1, std::memory_order_acq_rel);
-    return std::move(value_);
+  ~Hold() {
+    if (value_ != nullptr && value_->holds_.fetch_sub(1, std::memory_order_acq_rel) == 1) {
+      const ValueRef last = std::move(value_->while_held_);
+    }
   }
 
+  explicit operator bool() const { return value_ != nullptr; }
+  Value* operator->() const { return value_; }
+  const ValueRef& ref() const { return value_ != nullptr ? value_->while_held_ : kNone; }
+
  private:
-  ValueRef value_;
+  static inline const ValueRef kNone;
+
+  Value* value_ = nullptr;
 };
 
 }  // namespace torus::engine

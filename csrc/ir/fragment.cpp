@@ -78,6 +78,13 @@ class Printer {
   std::string prefix_;
 };
 
+std::string function_text(const Graph& graph) {
+  const Graph printed = fenced(graph);
+  const Printer printer(printed, "%v");
+  return str("(", printer.arguments(), ") -> (", printer.types(printed.results), ") {\n",
+             printer.body("  ", "func.return"), "}\n");
+}
+
 }  // namespace
 
 Fragment::Fragment(std::string name, const Graph& graph, std::vector<Check> tests)
@@ -108,10 +115,8 @@ Fragment::Fragment(std::string name, const Graph& graph, std::vector<Check> test
 
   const Graph plain = with_plain_windows(graph);
   broken_rules = rules_broken_by(plain);
-  const Graph printed = fenced(plain);
-  const Printer printer(printed, "%v");
-  text = str("(", printer.arguments(), ") -> (", printer.types(printed.results), ") {\n",
-             printer.body("  ", "func.return"), "}\n");
+  text = function_text(plain);
+  if (const std::optional<Graph> faster = with_cpu_forms(plain)) cpu_text = function_text(*faster);
 
   digest = Digest::of(str(op_name, parameters.size(), ' ', checks.size(), text));
 }

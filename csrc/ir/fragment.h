@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "ir/cpu_forms.h"
 #include "ir/products.h"
 #include "ir/tpu_rules.h"
 
@@ -35,6 +36,10 @@ struct Fragment {
     return std::string_view(op_name).substr(op_name.rfind(':') + 1);
   }
 
+  const std::string& text_in(Dialect dialect) const {
+    return dialect == Dialect::kCpu && !cpu_text.empty() ? cpu_text : text;
+  }
+
   std::string op_name;
   std::vector<TypeRef> parameters;
   std::vector<DType> scalars;
@@ -43,7 +48,9 @@ struct Fragment {
   std::vector<Check> checks;
   /// The function's text, from the parenthesis that follows its name.
   std::string text;
-  /// What that text calls.
+  /// Empty where it would be the same.
+  std::string cpu_text;
+  /// What the text calls.
   std::vector<const Function*> callees;
   int64_t operation_count = 0;
   /// Whether it holds a matrix product or a convolution, whose result XLA writes to memory anyway.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/reduce.h"
+#include "ir/rewrite.h"
 #include "ir/shape.h"
 
 namespace torus::ir {
@@ -13,19 +14,6 @@ bool needs_rewriting(const Node& node) {
     return std::ranges::any_of(node.regions[1]->nodes, needs_rewriting);
   return node.prim == Prim::kReduceWindow &&
          (has_64_bit_result(node) || (node.types.size() > 1 && Window::of(node).is_dilated()));
-}
-
-/// `graph`, with `make` giving the results of each node from its new operands.
-template <class Make>
-Values rebuilt(const Graph& graph, const Make& make) {
-  std::vector<Values> made;
-  const auto values_of = [&](const std::vector<Use>& uses) {
-    Values values;
-    for (const Use use : uses) values.push_back(made[use.node][use.result]);
-    return values;
-  };
-  for (const Node& node : graph.nodes) made.push_back(make(node, values_of(node.operands)));
-  return values_of(graph.results);
 }
 
 /// A function of scalars, at each position of `arguments`.
@@ -65,6 +53,7 @@ Values by_taps(const Node& node, const Values& inputs, const Values& initial, co
 /// Empty if there would be too many operations.
 Values plain_window(const Node& node, const Values& operands) {
   constexpr int64_t kMostTaps = 128;
+  if (!needs_rewriting(node)) return {};
   const auto split = operands.begin() + std::ssize(node.types);
   const Values inputs(operands.begin(), split);
   const Values initial(split, operands.end());
@@ -80,19 +69,7 @@ Values plain_window(const Node& node, const Values& operands) {
 
 Graph with_plain_windows(const Graph& graph) {
   if (std::ranges::none_of(graph.nodes, needs_rewriting)) return graph;
-  Builder builder;
-  const Values results = rebuilt(graph, [&](const Node& node, const Values& operands) -> Values {
-    if (node.prim == Prim::kParameter) return {builder.parameter(node.types[0], node.source.index)};
-    if (node.prim == Prim::kScalar) return {builder.scalar(node.types[0].dtype, node.source)};
-    Regions regions = node.regions;
-    if (node.prim == Prim::kWhile) {
-      regions[1] = std::make_shared<const Graph>(with_plain_windows(*regions[1]));
-    } else if (needs_rewriting(node)) {
-      if (Values plain = plain_window(node, operands); !plain.empty()) return plain;
-    }
-    return builder.add(node.prim, node.types, operands, node.attributes, regions, node.lists);
-  });
-  return builder.finish(results, /*keep_parameters=*/true);
+  return rewritten(graph, plain_window).value_or(graph);
 }
 
 }  // namespace torus::ir

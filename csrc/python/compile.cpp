@@ -99,6 +99,10 @@ bool is_parameter(const at::Tensor& tensor) {
 }
 
 void bind_compile(py::module_& m) {
+  m.def("passes_that_must_stay_off", [] {
+    const bool is_cpu = aten::runtime().compiler().dialect() == ir::Dialect::kCpu;
+    return is_cpu ? ir::disabled_cpu_passes(/*has_kernels=*/true) : "";
+  });
   py::class_<Tapes>(m, "Tapes").def(py::init());
   py::class_<Region>(m, "Region").def(py::init<const pjrt::Options&>()).def("run", &Region::run);
   py::class_<ops::SubprogramHandle>(m, "Subprogram")

@@ -49,7 +49,7 @@ py::dict describe_step(const ir::Fragment& step) {
                   "output_bytes"_a = bytes_of(step.results));
 }
 
-py::dict describe_program(const engine::Program& program) {
+py::dict describe_program(const engine::Program& program, ir::Dialect dialect) {
   const engine::Plan& plan = program.plan;
   const engine::Estimate estimate = engine::estimate(plan, dry_run().is_tiled());
   py::list steps;
@@ -66,14 +66,15 @@ py::dict describe_program(const engine::Program& program) {
     step["sources"] = sources;
     steps.append(step);
   }
-  const std::string text = plan.stablehlo();
+  const std::string text = plan.stablehlo(dialect);
   return py::dict("id"_a = Digest::of(text).hex(), "name"_a = program.name, "text"_a = text,
-                  "labelled"_a = plan.stablehlo(program.sites),
-                  "options"_a = py::bytes(plan.options),
+                  "labelled"_a = plan.stablehlo(dialect, program.sites),
+                  "options"_a = py::bytes(plan.options_in(dialect)),
                   "temporary_bytes"_a = estimate.temporary_bytes, "ops"_a = steps);
 }
 
-py::dict take_rehearsal() {
+py::dict take_rehearsal(bool is_for_cpu) {
+  const ir::Dialect dialect = is_for_cpu ? ir::Dialect::kCpu : ir::Dialect::kAccelerator;
   const engine::DryRun::Record record = dry_run().take();
   Table<std::pair<uint32_t, bool>> places;
   const auto place_of = [&](engine::Site site) {
@@ -88,7 +89,7 @@ py::dict take_rehearsal() {
     std::optional<size_t> program;
     if (event.program) {
       program =
-          programs.number_of(event.program.get(), [&] { return describe_program(*event.program); });
+          programs.number_of(event.program.get(), [&] { return describe_program(*event.program, dialect); });
     }
     std::vector<size_t> origins;
     std::ranges::transform(event.sites, std::back_inserter(origins), place_of);
@@ -107,7 +108,8 @@ py::list take_dry_launches(bool with_text) {
   py::list launches;
   for (const auto& [program, sites, bytes_in_use] : dry_run().take().events) {
     if (!program) continue;
-    launches.append(py::make_tuple(with_text ? program->plan.stablehlo() : "", bytes_in_use));
+    const std::string text = with_text ? program->plan.stablehlo(ir::Dialect::kAccelerator) : "";
+    launches.append(py::make_tuple(text, bytes_in_use));
   }
   return launches;
 }
@@ -172,7 +174,7 @@ class TargetCompiler {
 void bind_planning(py::module_& m) {
   m.def("take_dry_launches", take_dry_launches, py::arg("with_text"));
   m.def("keep_graphs", [] { ir::Fragment::keeps_every_graph = true; });
-  m.def("take_rehearsal", take_rehearsal);
+  m.def("take_rehearsal", take_rehearsal, py::arg("is_for_cpu"));
   m.def("rehearsed_events", [] { return dry_run().event_count(); });
   m.def("set_role", [](const at::Tensor& tensor, int role) {
     aten::contents_of(tensor).set_role(static_cast<engine::Role>(role));

@@ -24,9 +24,6 @@ _CPU_FLAGS: Options = {
     # It keeps some bfloat16 products for a library that then declines them, and they fail to run.
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
-# The first drops barriers before fusion, and csrc/ir/fences.h needs them to the end. The second
-# makes one kernel of a small loop, and fails if that holds a barrier.
-_CPU_PASSES: Options = {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
 _CPU_PLUGIN = "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"
 _CUDA_PLUGINS = ("xla_plugins/xla_cuda*_pjrt/*.so", "jax_plugins/xla_cuda*/xla_cuda_plugin.so")
 _CPU_PLUGIN_DEFAULT_DEVICES = 4
@@ -81,7 +78,7 @@ def cpu(count: int) -> Platform:
     # The plugin logs a line whenever it is given a count.
     options: Options = {"cpu_device_count": count} if count > _CPU_PLUGIN_DEFAULT_DEVICES else {}
     plugin = _required(_installed(_CPU_PLUGIN), "xla-cpu-pjrt")
-    return Platform("cpu", plugin, options, XLA_FLAGS | _CPU_FLAGS | _CPU_PASSES)
+    return Platform("cpu", plugin, options, XLA_FLAGS | _CPU_FLAGS)
 
 
 def cuda(requirement: str = "xla-cuda13-pjrt") -> Platform:
@@ -139,9 +136,7 @@ def choose() -> Platform:
 def _known_flags(plugin: Path) -> Options:
     """Any plugin may turn out to be for the CPU, and a flag that it does not know is an error."""
     with plugin.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as library:
-        # A GPU's compiler drops its barriers after fusion, with a pass of the same name.
-        is_for_cpu = library.find(b"pjrt_c_api_cpu_internal") >= 0 > library.find(b"pjrt_c_api_gpu")
-        flags = XLA_FLAGS | _CPU_FLAGS | (_CPU_PASSES if is_for_cpu else {})
+        flags = XLA_FLAGS | _CPU_FLAGS
         return {flag: value for flag, value in flags.items() if library.find(flag.encode()) >= 0}
 
 

@@ -59,31 +59,78 @@ Value place_at_tap(Value pooled, const Window& window, const Dims& tap, const Di
   return pad(pooled, like(pooled, 0), low, high, between);
 }
 
+/// The `number`th position in an array of `sizes`.
+Dims position_at(int64_t number, const Dims& sizes) {
+  Dims position(sizes.size());
+  for (size_t i = sizes.size(); i-- > 0; number /= sizes[i]) position[i] = number % sizes[i];
+  return position;
+}
+
+/// An image from its phases, in order. A phase has the pixels that lie a whole stride apart.
+Value interleaved(Values phases, const Dims& strides) {
+  int64_t axis = phases[0].rank();
+  for (size_t i = strides.size(); i-- > 0;) {
+    Dims dims = phases[0].dims();
+    dims[--axis] *= strides[i];
+    Values merged;
+    for (auto first = phases.begin(); first != phases.end(); first += strides[i]) {
+      Values parts(first, first + strides[i]);
+      for (Value& part : parts) part = unsqueeze(part, axis + 1);
+      merged.push_back(reshape(concatenate(parts, axis + 1), dims));
+    }
+    phases = std::move(merged);
+  }
+  return phases[0];
+}
+
+// A tap of the windows meets only one phase, so its share is no larger than the pooled image.
+Value shares_by_phase(Value grad, Value indices, const Window& window, const Dims& dims) {
+  Builder& builder = grad.builder();
+  const size_t first = dims.size() - window.sizes.size();
+  const auto number = [&](int64_t n) { return builder.integer(indices.dtype(), n); };
+  const Dims pooled(grad.dims().begin() + static_cast<ptrdiff_t>(first), grad.dims().end());
+  Dims of_phase = dims;
+  for (size_t i = 0; i < pooled.size(); ++i) {
+    of_phase[first + i] = (dims[first + i] + window.strides[i] - 1) / window.strides[i];
+  }
+
+  Values phases(product(window.strides), full(builder, {grad.dtype(), of_phase}, 0));
+  for (int64_t nth = 0; nth < product(window.sizes); ++nth) {
+    const Dims tap = position_at(nth, window.sizes);
+    Value pixel = number(0);
+    int64_t phase = 0;
+    Dims low(first, 0);
+    Dims high(first, 0);
+    for (size_t i = 0; i < pooled.size(); ++i) {
+      const int64_t stride = window.strides[i];
+      const int64_t offset = tap[i] * window.dilations[i] - window.low[i];
+      const int64_t rest = (offset % stride + stride) % stride;
+      const Value place = builder.iota(indices.dtype(), pooled, static_cast<int64_t>(i));
+      pixel = pixel * number(dims[first + i]) + place * number(stride) + number(offset);
+      phase = phase * stride + rest;
+      low.push_back((offset - rest) / stride);
+      high.push_back(of_phase[first + i] - pooled[i] - low.back());
+    }
+    const Value share = select(eq(indices, pixel), grad, 0);
+    phases[phase] = phases[phase] + pad(share, like(grad, 0), low, high);
+  }
+  return slice(interleaved(phases, window.strides), Dims(dims.size(), 0), dims,
+               Dims(dims.size(), 1));
+}
+
 auto max_pool_backward(int64_t rank) {
   return [rank](Value grad, Value x, const Dims& kernel, const Dims& stride, const Dims& padding,
                 const Dims& dilation, bool ceil_mode, Value indices) {
     // Up to this many taps, a sum of shifted copies is used: a TPU scatters one element at a time.
     constexpr int64_t kMaxTaps = 27;
-    Builder& builder = x.builder();
     const Dims image = image_size(x, rank);
     const Window window = pooling_window(image, kernel, stride, padding, dilation, ceil_mode);
     if (x.elements() == 0) return x;
-    const Value g = widen(grad);
     indices = convert(indices, position_type(x.elements()));
-    if (product(window.sizes) > kMaxTaps) {
+    if (std::max(product(window.sizes), product(window.strides)) > kMaxTaps) {
       return send_to_winners(grad, x, indices, rank);
     }
-
-    const Value here = reshape(builder.iota(indices.dtype(), {product(image)}, 0), image);
-    Value total = full(builder, {g.dtype(), x.dims()}, 0);
-    for (int64_t number = 0; number < product(window.sizes); ++number) {
-      Dims tap(rank);
-      for (int64_t i = 0, rest = number; i < rank; rest /= window.sizes[i++])
-        tap[i] = rest % window.sizes[i];
-      const Value chose_here = eq(place_at_tap(indices, window, tap, image), here);
-      total = total + select(chose_here, place_at_tap(g, window, tap, image), 0);
-    }
-    return convert(total, x.dtype());
+    return convert(shares_by_phase(widen(grad), indices, window, x.dims()), x.dtype());
   };
 }
 

@@ -8,7 +8,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
-from torch_torus import _C, _platforms
+from torch_torus import _C
 from torch_torus._compile import lines, purity, rewrite
 from torch_torus._compile.sizes import Bounds, ChangingSizes
 from torch_torus._tensors import is_on_device
@@ -30,7 +30,7 @@ def _region(options: Mapping[str, object]) -> _C.Region:
         flags[name] = str(value) if isinstance(value, float) else value
     # A list of the user's would take the place of the one that right answers depend on.
     passes = "xla_disable_hlo_passes"
-    if passes in flags and (ours := _platforms.choose().xla_flags.get(passes)):
+    if passes in flags and (ours := _C.passes_that_must_stay_off()):
         flags[passes] = f"{flags[passes]},{ours}"
     return _C.Region(dict(sorted(flags.items())))
 

@@ -168,7 +168,7 @@ class Rehearsal:
                 f"The script made no process group, so each of the {target.devices} devices would "
                 "run it alone."
             )
-        taken = _C.take_rehearsal()
+        taken = _C.take_rehearsal(is_for_cpu=target.generation == "cpu")
         events = [record.Event(*event) for event in taken["events"]]
         return Record(
             [_program(**fields) for fields in taken["programs"]],
