@@ -179,8 +179,8 @@ build/cuda-plugin/.installed: requirements/cuda-plugin.txt | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --quiet --upgrade --no-deps --target $(@D) -r $<
 	@touch $@
 
-bench: build $(VENV)/.dev-installed build/peers/.installed
-	$(VENV)/bin/python -m benchmarks $(ARGS)
+bench: build $(VENV)/.dev-installed build/peers/.installed build/cuda-plugin/.installed
+	PYTHONPATH=build/cuda-plugin JAX_PLATFORMS=cpu $(VENV)/bin/python -m benchmarks $(ARGS)
 
 bench-embeddings: build
 	$(VENV)/bin/python -m benchmarks.embeddings

@@ -1,23 +1,20 @@
 """The ways in which a row is measured. Each gives a figure for each of its entries."""
 
 import contextlib
-import hashlib
 import json
 import math
 import statistics
 import tempfile
 import time
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import psutil
 
 from benchmarks.child import Caps, Child, Failure
 from benchmarks.contenders import Contender
-from torch_torus import _tpu_compiler
+from torch_torus import _targets, _tpu_compiler
 
-CHIP = "v6e"
 FLOAT32_TOLERANCE = 1e-3
 BFLOAT16_TOLERANCE = 2**-7
 MORE_ROUNDS_FOR_SHORT_STEPS = 5
@@ -34,12 +31,14 @@ class Entry:
 
 @dataclass
 class Figure:
-    """Seconds, or a compiler's cycles."""
+    """Seconds, or a compiler's cycles or FLOPs."""
 
     samples: list[float] = field(default_factory=list)
     drift: float = 1
     """How much slower the row's first entry was in the same rounds than in all of its own."""
     bytes: float | None = None
+    traffic: float | None = None
+    """The bytes that a compiler expects to read and write."""
     answer: Any = None
     failure: str | None = None
 
@@ -192,29 +191,31 @@ def endurance(entries: dict[str, Entry], conditions: Conditions) -> Figures:
     return figures
 
 
-def _estimate(launches: list[tuple[str, int]], folder: Path) -> Figure:
-    paths = {}
-    for text in dict.fromkeys(text for text, _ in launches):
-        paths[text] = folder / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.mlir"
-        paths[text].write_text(text)
-    verdicts = dict(zip(paths, _tpu_compiler.verdicts(list(paths.values()), [CHIP]), strict=True))
-    if refusals := [verdict.refusal for verdict in verdicts.values() if verdict.refusal]:
+def _estimate(launches: list[tuple[str, int]], target: str) -> Figure:
+    texts = list(dict.fromkeys(text for text, _ in launches))
+    found = _tpu_compiler.compile_all(list(map(_tpu_compiler.Source, texts)), _targets.parse(target))
+    if refusals := [verdict.refusal for verdict in found if verdict.refusal]:
         return Figure(failure=refusals[0])
-    return Figure(
-        [sum(verdicts[text].cycles for text, _ in launches)],
-        bytes=max(in_use + verdicts[text].added_bytes for text, in_use in launches),
-    )
+    verdicts = dict(zip(texts, found, strict=True))
+    peak = max(in_use + verdicts[text].added_bytes for text, in_use in launches)
+    if target != "cuda":
+        return Figure([sum(verdicts[text].cycles for text, _ in launches)], bytes=peak)
+
+    from benchmarks import gpu_costs
+
+    costs = {text: gpu_costs.of(verdict.optimized) for text, verdict in verdicts.items()}
+    flops, traffic = map(sum, zip(*(costs[text] for text, _ in launches), strict=True))
+    return Figure([flops], bytes=peak, traffic=traffic)
 
 
-def estimates(entries: dict[str, Entry], conditions: Conditions) -> Figures:
-    """libtpu's own estimates for the programs of a step, which are compiled and not run."""
+def estimates(entries: dict[str, Entry], conditions: Conditions, target: str) -> Figures:
+    """A compiler's own estimates for the programs of a step, which are compiled and not run."""
     figures = {}
     for name, entry in entries.items():
         try:
             with contextlib.closing(_start(entry, conditions.caps)) as child:
                 launches = child.reply()["answer"]
-            with tempfile.TemporaryDirectory() as folder:
-                figures[name] = _estimate(launches, Path(folder))
+            figures[name] = _estimate(launches, target)
         except (Failure, RuntimeError) as failure:
             cause = str(failure).rpartition("Error: ")[2]
             figures[name] = Figure(failure=" ".join(cause.split())[:200])

@@ -5,7 +5,7 @@ from pathlib import Path
 from benchmarks.measures import Figure, Figures
 from benchmarks.rows import EVERY_PEER, PEERS, TIMED, Row, Target
 
-_SCALES = {"s": 1, "ms": 1e3, "µs": 1e6, "million": 1e-6}
+_SCALES = {"s": 1, "ms": 1e3, "µs": 1e6, "million": 1e-6, "trillion": 1e-12}
 Results = dict[str, tuple[Row, Figures]]
 
 
@@ -31,17 +31,18 @@ def _amounts(target: Target, figures: Figures) -> list[float] | None:
             return min(filter(None, map(amount, PEERS)), default=None)
         if name not in figures or not figures[name].samples:
             return None
-        return figures[name].bytes if target.of_memory else figures[name].median
+        figure = figures[name]
+        return {"time": figure.median, "memory": figure.bytes, "traffic": figure.traffic}[target.of]
 
     subject, other = amount(target.subject), amount(target.other)
     return [subject, other] if subject and other else None
 
 
 def _verdict(name: str, target: Target, figures: Figures) -> list[str]:
-    compared = f"{target.subject} / {target.other}{', memory' if target.of_memory else ''}"
+    compared = f"{target.subject} / {target.other}{'' if target.of == 'time' else ', ' + target.of}"
     if (amounts := _amounts(target, figures)) is None:
         return [name, compared, "no figure", f"{target.bound:.2f}", ""]
-    if target.of_memory:
+    if target.of != "time":
         compared += f" ({' / '.join(_number(size / 2**30) for size in amounts)} GiB)"
     ratio = amounts[0] / amounts[1]
     met = "yes" if ratio <= target.bound else "**no**"

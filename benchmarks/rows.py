@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from benchmarks import contenders, measures
 from benchmarks.measures import Conditions, Entry, Figures
@@ -21,7 +21,7 @@ class Target:
     subject: str
     other: str
     bound: float
-    of_memory: bool = False
+    of: Literal["time", "memory", "traffic"] = "time"
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def every_row() -> dict[str, Row]:
             Target("Torus", "Inductor", 1),
             Target("Torus", "JAX, same XLA", 1.1),
             Target("Torus", "compiled", 1.15),
-            Target("Torus", "PyTorch", 1.1, of_memory=True),
+            Target("Torus", "PyTorch", 1.1, of="memory"),
         ]
         return timed(work, "ms a step", 1, [*targets, *more])
 
@@ -77,16 +77,21 @@ def every_row() -> dict[str, Row]:
         crowded = replace(everyone["Torus"], front_end="torch_steps.torus_among", keywords=others)
         return Entry(crowded, ("workloads.dispatch", {}), 300)
 
-    def on_tpu(work: str) -> Row:
+    def estimated(target: str, work: str, **sizes: Any) -> Row:
         names = {
             "Torus": "Torus's programs",
             "compiled": "compiled programs",
             "JAX": "JAX's program",
         }
-        entries = {name: entry(names[name], "shapes_of", name=work) for name in names}
-        bounds = {"compiled": 1.05, "Torus": 1.25}
-        targets = [Target(n, "JAX", bounds[n], memory) for n in bounds for memory in (False, True)]
-        return Row("million cycles", measures.estimates, entries, targets, needs_tpu_compiler=True)
+        entries = {name: entry(names[name], "shapes_of", name=work, **sizes) for name in names}
+        measure = partial(measures.estimates, target=target)
+        bounds = {"compiled": 1.05, "Torus": 1.2 if target == "cuda" else 1.25}
+        targets = [Target(name, "JAX", bound) for name, bound in bounds.items()]
+        targets += [replace(each, of="memory") for each in targets]
+        if target != "cuda":
+            return Row("million cycles", measure, entries, targets, needs_tpu_compiler=True)
+        targets += [Target(name, "JAX", bound, of="traffic") for name, bound in bounds.items()]
+        return Row("trillion FLOPs", measure, entries, targets)
 
     as_jax = [Target("compiled", "JAX, same XLA", 1.05)]
     generate = timed(
@@ -177,8 +182,11 @@ def every_row() -> dict[str, Row]:
             "ms a step",
             measures.endurance,
             {"1x": entry("Torus", "mlp", 10_000), "10x": entry("Torus", "mlp", 90_000)},
-            [Target("10x", "1x", 1.01, of_memory=True)],
+            [Target("10x", "1x", 1.01, of="memory")],
         ),
-        "llama-1b-v6e": on_tpu("llama_1b"),
-        "resnet50-v6e": on_tpu("resnet50"),
+        "llama-1b-h100": estimated("cuda", "llama_1b"),
+        "resnet50-h100": estimated("cuda", "resnet50"),
+        "resnet50-nhwc-h100": estimated("cuda", "resnet50", channels_last=True),
+        "llama-1b-v6e": estimated("v6e", "llama_1b"),
+        "resnet50-v6e": estimated("v6e", "resnet50"),
     }

@@ -145,7 +145,7 @@ def torus_launches(work: Training, compiles: bool = False) -> Timed:
     work.model.to(torch.bfloat16).to_empty(device="tpu")
     getattr(work.model, "tie_weights", _nothing)()
     work.batch = tuple(
-        torch.zeros(x.shape, dtype=torch.bfloat16 if x.is_floating_point() else x.dtype)
+        torch.zeros_like(x, dtype=torch.bfloat16 if x.is_floating_point() else None, device="cpu")
         for x in work.batch
     )
     update = FrontEnd("tpu", compiles).update(work)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -127,23 +128,26 @@ def llama_1b(layers: int = 16) -> Training:
     )
 
 
-def _images(model: nn.Module, count: int) -> Training:
-    batch = torch.randn(count, 3, 224, 224), torch.randint(1000, (count,))
+def _images(model: nn.Module, count: int, channels_last: bool) -> Training:
+    order = torch.channels_last if channels_last else torch.contiguous_format
+    images = torch.randn(count, 3, 224, 224).contiguous(memory_format=order)
+    batch = images, torch.randint(1000, (count,))
+    model.to(memory_format=order)  # type: ignore[call-overload]
     return Training(
         "resnet", model, batch, lambda model, x, y: functional.cross_entropy(model(x), y)
     )
 
 
-def resnet18() -> Training:
+def resnet18(channels_last: bool = False) -> Training:
     import torchvision
 
-    return _images(torchvision.models.resnet18(), 16)
+    return _images(torchvision.models.resnet18(), 16, channels_last)
 
 
-def resnet50() -> Training:
+def resnet50(channels_last: bool = False) -> Training:
     import torchvision
 
-    return _images(torchvision.models.resnet50(), 128)
+    return _images(torchvision.models.resnet50(), 128, channels_last)
 
 
 def under_autocast(name: str) -> Training:
@@ -151,9 +155,9 @@ def under_autocast(name: str) -> Training:
     return replace(work, autocasts=True)
 
 
-def shapes_of(name: str, **sizes: int) -> Training:
+def shapes_of(name: str, **sizes: Any) -> Training:
     with torch.device("meta"):
-        return {"llama_1b": llama_1b, "resnet50": resnet50}[name](**sizes)
+        return llama_1b(**sizes) if name == "llama_1b" else resnet50(**sizes)
 
 
 def generate(batch: int = 1) -> Decoding:

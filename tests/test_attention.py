@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_matches_cpu, count
+from support import assert_matches_cpu, count, exact_sizes
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as attention
@@ -32,6 +32,16 @@ def test_grouped_heads_under_each_shape_of_mask(key_heads, mask_shape):
         return with_gradients(output, tensors)
 
     assert_matches_cpu(program, check_stride=True, **CLOSE)
+
+
+@pytest.mark.parametrize("length", [512, 768, 1024])
+def test_long_causal_attention_in_bands(length):
+    def program(device):
+        tensors = inputs(device, length, length)
+        return with_gradients(attention(*tensors, is_causal=True, enable_gqa=True), tensors)
+
+    with exact_sizes():
+        assert_matches_cpu(program, check_stride=True, **CLOSE)
 
 
 def test_a_row_that_is_masked_throughout_gives_zeros():

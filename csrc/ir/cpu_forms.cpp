@@ -95,14 +95,18 @@ class Stages {
   Value initial_;
 };
 
-// The library wants its channels last. XLA would fuse that transpose with all that leads to an
+// The library has no bfloat16, and wants its channels last. XLA would fuse that transpose with all that leads to an
 // operand, and read each input of the fusion with a stride.
 Values convolution_apart(const Node& node, Value image, Value kernel) {
   constexpr int64_t kFewestElements = 1 << 16;
-  if (image.elements() < kFewestElements) return {};
-  const auto ready = [&](Value x) { return kept_apart(convert(x, node.types[0].dtype)); };
-  return {image.builder().add(node.prim, node.types[0], {ready(image), ready(kernel)},
-                              node.attributes, node.lists)};
+  const Type& result = node.types[0];
+  const bool is_large = image.elements() >= kFewestElements;
+  if (!is_large && result.dtype != DType::kBF16) return {};
+  const Type wide{result.dtype == DType::kBF16 ? DType::kF32 : result.dtype, result.dims};
+  Values operands{convert(image, wide.dtype), convert(kernel, wide.dtype)};
+  if (is_large) std::ranges::transform(operands, operands.begin(), kept_apart);
+  return {convert(image.builder().add(node.prim, wide, operands, node.attributes, node.lists),
+                  result.dtype)};
 }
 
 // The library copies the right operand into a layout of its own, slowly if that is transposed.

@@ -51,6 +51,8 @@ class Call {
   DType common_dtype = DType::kF32;
   ir::Precision float32_precision = ir::Precision::kDefault;
   bool is_in_backward = false;
+  /// Whether an operand is padded. A form that suits only some sizes would then cost a compile.
+  bool sizes_change = false;
   /// For a lowering whose products are all in a loop: about how often that runs.
   int64_t product_rounds = 0;
   /// For each result, the position of a tensor whose buffer it may take once nothing else holds

@@ -8,8 +8,16 @@
 #include "base/error.h"
 #include "python/interpreter.h"
 
-#if PY_VERSION_HEX < 0x030C0000
+// The layout of frames is private to each version of Python. Later ones take the GIL for each op.
+#define TORUS_KNOWS_FRAMES (PY_VERSION_HEX < 0x030E0000)
+
+#if TORUS_KNOWS_FRAMES
+#define Py_BUILD_CORE  // NOLINT(readability-identifier-naming)
 #include <internal/pycore_frame.h>
+#undef Py_BUILD_CORE
+#endif
+
+#if PY_VERSION_HEX < 0x030C0000
 // NOLINTBEGIN(readability-identifier-naming): these are their names from Python 3.12 on.
 #define PyUnstable_Eval_RequestCodeExtraIndex _PyEval_RequestCodeExtraIndex
 #define PyUnstable_Code_GetExtra _PyCode_GetExtra
@@ -67,7 +75,19 @@ Code& code_of(PyObject* object) {
   return *code.release();
 }
 
-#if PY_VERSION_HEX < 0x030C0000
+#if TORUS_KNOWS_FRAMES
+#if PY_VERSION_HEX < 0x030D0000
+_PyInterpreterFrame* innermost_frame(const PyThreadState& thread) {
+  return thread.cframe->current_frame;
+}
+const void* code_in(const _PyInterpreterFrame& frame) { return frame.f_code; }
+const void* instruction_in(const _PyInterpreterFrame& frame) { return frame.prev_instr; }
+#else
+_PyInterpreterFrame* innermost_frame(const PyThreadState& thread) { return thread.current_frame; }
+const void* code_in(const _PyInterpreterFrame& frame) { return frame.f_executable; }
+const void* instruction_in(const _PyInterpreterFrame& frame) { return frame.instr_ptr; }
+#endif
+
 /// What one thread has learned of an address: that of a library's code, or of a user's instruction.
 struct Sighting {
   const void* address = nullptr;
@@ -84,20 +104,20 @@ Sighting& sighting_of(const void* address) {
   return sightings[reinterpret_cast<uintptr_t>(address) % sightings.size()];
 }
 
-// Only its own thread changes a stack of frames, so this needs no GIL. Their layout is private to
-// each version of Python.
+// Only its own thread changes a stack of frames, so this needs no GIL.
 std::optional<engine::Site> line_seen_before(const PyThreadState& thread) {
-  for (const auto* frame = thread.cframe->current_frame; frame != nullptr;
-       frame = frame->previous) {
-    if (sighting_of(frame->f_code).is_of(frame->f_code)) continue;
-    const Sighting& seen = sighting_of(frame->prev_instr);
-    return seen.is_of(frame->prev_instr) ? std::optional(seen.site) : std::nullopt;
+  for (auto* frame = innermost_frame(thread); frame != nullptr; frame = frame->previous) {
+    if (_PyFrame_IsIncomplete(frame)) continue;  // Such as the interpreter's own.
+    if (sighting_of(code_in(*frame)).is_of(code_in(*frame))) continue;
+    const Sighting& seen = sighting_of(instruction_in(*frame));
+    return seen.is_of(instruction_in(*frame)) ? std::optional(seen.site) : std::nullopt;
   }
   return engine::Site();
 }
 
 void note_user_line(const PyFrameObject& frame, engine::Site site) {
-  sighting_of(frame.f_frame->prev_instr) = {frame.f_frame->prev_instr, deaths_of_code, site};
+  const void* instruction = instruction_in(*frame.f_frame);
+  sighting_of(instruction) = {instruction, deaths_of_code, site};
 }
 
 void note_library(const PyCodeObject* code) { sighting_of(code) = {code, deaths_of_code}; }

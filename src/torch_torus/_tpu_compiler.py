@@ -58,6 +58,8 @@ class Verdict:
     compile_seconds: float = 0
     kernels: frozenset[str] = frozenset()
     """Which of Mosaic's and the SparseCore's calls the result has."""
+    optimized: bytes = b""
+    """The result as a serialized HLO module, for the target "cuda"."""
 
 
 def _without_network() -> list[str]:
@@ -167,7 +169,8 @@ def _compile_here(sources: list[Source], target: Target, cache: Path | None) -> 
             return Verdict(str(error)[:500])
         cycles = sum(map(int, _CYCLES.findall(optimized)))
         kernels = frozenset(name.decode() for name in _CUSTOM_CALLS.findall(optimized))
-        return Verdict(None, cycles, added, temporary, time.perf_counter() - start, kernels)
+        kept = optimized if target.generation == "cuda" else b""
+        return Verdict(None, cycles, added, temporary, time.perf_counter() - start, kernels, kept)
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
         done = pool.map(judge, sources)

@@ -1,6 +1,7 @@
 // Scaled dot-product attention. Backward works the weights out again from their log-sum-exp, so
 // nothing of the size queries x keys is kept.
 
+#include <algorithm>
 #include <cmath>
 
 #include "ops/lowerings/blockwise_attention.h"
@@ -43,6 +44,30 @@ class Attention {
             .after = causal_ ? 0 : -1};
   }
 
+  /// Long causal attention is done in bands of queries, each without the keys that it cannot see.
+  std::vector<Attention> bands() const {
+    constexpr int64_t kMostBands = 4;
+    constexpr int64_t kTile = 128;
+    const int64_t length = query_.dim(2);
+    const int64_t count = std::min(kMostBands, length / (2 * kTile));
+    const bool is_triangle = causal_ && !mask_ && length == key_.dim(2);
+    if (!is_triangle || call_.sizes_change || count < 2 || length % (count * kTile) != 0) {
+      return {*this};
+    }
+    std::vector<Attention> bands(count, *this);
+    for (int64_t i = 0; i < count; ++i) {
+      bands[i].first_query_ = i * length / count;
+      bands[i].query_ = narrow(query_, 2, bands[i].first_query_, length / count);
+      bands[i].key_ = narrow(key_, 2, 0, (i + 1) * length / count);
+    }
+    return bands;
+  }
+  // A band's part of a tensor that has a row for each query, or for each key.
+  Value for_queries(Value x) const { return as_rows(narrow(x, 2, first_query_, query_.dim(2))); }
+  Value for_keys(Value x) const { return narrow(x, 2, 0, key_.dim(2)); }
+  /// Undoes `as_rows`.
+  Value by_heads(Value x) const { return reshape(x, joined(pick(query_.dims(), {0, 1, 2}), {x.dim(3)})); }
+
   /// [batch, heads, length, size] as [batch, key heads, rows, size].
   Value as_rows(Value x) const { return reshape(x, {x.dim(0), key_.dim(1), rows(), x.dim(3)}); }
   Value product(Value a, Value b) const {
@@ -54,7 +79,8 @@ class Attention {
     Value result = scaled(product(as_rows(query_), transposed(key_)));
     if (mask_) result = result + mask_rows();
     if (!causal_) return result;
-    const Value row = call_.builder.iota(DType::kI32, {group(), query_.dim(2)}, 1);
+    Value row = call_.builder.iota(DType::kI32, {group(), query_.dim(2)}, 1);
+    if (first_query_ > 0) row = row + call_.builder.integer(DType::kI32, first_query_);
     const Value column = call_.builder.iota(DType::kI32, {key_.dim(2)}, 0);
     return select(column <= reshape(row, {rows(), 1}), result, -kInfinity);
   }
@@ -73,6 +99,7 @@ class Attention {
   Call& call_;
   Value query_, key_, mask_, scale_;
   bool causal_;
+  int64_t first_query_ = 0;
 };
 
 Values attend(Call& call, Value query, Value key, Value value, double dropout, bool causal,
@@ -84,17 +111,23 @@ Values attend(Call& call, Value query, Value key, Value value, double dropout, b
     const Values results = attend_blockwise(call, attention.terms(value));
     return {results[0], call.with_strides(results[1], heads_inside(row_sizes))};
   }
-  const Value scores = attention.scores();
-  // A row that is masked throughout gives zeros.
-  Value largest = unsqueeze(reduce(Prim::kMaximum, scores, {3}), 3);
-  largest = select(eq(largest, -kInfinity), 0, largest);
-  const Value weights = exp(scores - largest);
-  Value total = unsqueeze(sum(weights, {3}), 3);
-  total = select(eq(total, 0), 1, total);
+  Values outputs;
+  Values log_totals;
+  for (const Attention& band : attention.bands()) {
+    const Value scores = band.scores();
+    // A row that is masked throughout gives zeros.
+    Value largest = unsqueeze(reduce(Prim::kMaximum, scores, {3}), 3);
+    largest = select(eq(largest, -kInfinity), 0, largest);
+    const Value weights = exp(scores - largest);
+    Value total = unsqueeze(sum(weights, {3}), 3);
+    total = select(eq(total, 0), 1, total);
 
-  const Value output = attention.product(weights, value) / total;
-  return {convert(reshape(output, query.dims()), query.dtype()),
-          call.with_strides(reshape(largest + log(total), row_sizes), heads_inside(row_sizes))};
+    const Value output = band.product(weights, band.for_keys(value)) / total;
+    outputs.push_back(convert(band.by_heads(output), query.dtype()));
+    log_totals.push_back(squeeze(band.by_heads(largest + log(total)), 3));
+  }
+  return {concatenate(outputs, 2),
+          call.with_strides(concatenate(log_totals, 2), heads_inside(row_sizes))};
 }
 
 Values attend_backward(Call& call, Value grad, Value query, Value key, Value value, Value output,
@@ -110,19 +143,31 @@ Values attend_backward(Call& call, Value grad, Value query, Value key, Value val
         attend_blockwise_backward(call, attention.terms(value), grad, output, log_total);
     return {like_input(grads[0], query), like_input(grads[1], key), like_input(grads[2], value)};
   }
-  const Value g = attention.as_rows(grad);
-  const Value weights = exp(attention.scores() - attention.as_rows(unsqueeze(log_total, 3)));
-  const Value of_weights = attention.product(g, transposed(value));
-  // The two sums are equal, and the first is shorter. But where one weight is nearly 1, the
-  // difference below would be little else than the rounding of a narrow output.
-  const Value expected = output.dtype() == weights.dtype()
-                             ? attention.as_rows(unsqueeze(sum(grad * output, {3}), 3))
-                             : unsqueeze(sum(weights * of_weights, {3}), 3);
-  const Value of_scores = attention.scaled(weights * (of_weights - expected));
+  Values of_queries;
+  Value of_keys;
+  Value of_values;
+  const auto add_to = [&](Value& total, Value part) {
+    part = pad_axis(part, 2, 0, key.dim(2) - part.dim(2));
+    total = total ? total + part : part;
+  };
+  for (const Attention& band : attention.bands()) {
+    const Value g = band.for_queries(grad);
+    const Value weights = exp(band.scores() - band.for_queries(unsqueeze(log_total, 3)));
+    const Value of_weights = band.product(g, transposed(band.for_keys(value)));
+    // The two sums are equal, and the first is shorter. But where one weight is nearly 1, the
+    // difference below would be little else than the rounding of a narrow output.
+    const Value expected = output.dtype() == weights.dtype()
+                               ? band.for_queries(unsqueeze(sum(grad * output, {3}), 3))
+                               : unsqueeze(sum(weights * of_weights, {3}), 3);
+    const Value of_scores = band.scaled(weights * (of_weights - expected));
 
-  return {like_input(attention.product(of_scores, key), query),
-          like_input(attention.product(transposed(of_scores), attention.as_rows(query)), key),
-          like_input(attention.product(transposed(weights), g), value)};
+    const Value of_query = band.by_heads(band.product(of_scores, band.for_keys(key)));
+    of_queries.push_back(convert(of_query, query.dtype()));
+    add_to(of_keys, band.product(transposed(of_scores), band.for_queries(query)));
+    add_to(of_values, band.product(transposed(weights), g));
+  }
+  return {like_input(concatenate(of_queries, 2), query), like_input(of_keys, key),
+          like_input(of_values, value)};
 }
 
 AttentionTerms windowed_terms(Call& call, const Values& tensors, int64_t before, int64_t after,

@@ -11,14 +11,15 @@ namespace {
 class Convolution {
  public:
   Convolution(Call& call, Value weight, const Dims& stride, const Dims& padding,
-              const Dims& dilation, int64_t groups)
+              const Dims& dilation, int64_t groups, bool has_bias = false)
       : spatial_(axes_between(2, weight.rank())),
         kernel_(pick(weight.dims(), spatial_)),
         stride_(per_axis(stride, std::ssize(spatial_))),
         padding_(per_axis(padding, std::ssize(spatial_))),
         dilation_(per_axis(dilation, std::ssize(spatial_))),
         groups_(groups),
-        wide_(compute_type(weight.dtype())),
+        // Sums are in float32 either way. A GPU would widen the operands to give that result.
+        result_(weight.dtype() == DType::kBF16 && !has_bias ? DType::kBF16 : compute_type(weight.dtype())),
         precision_(call.precision_for(weight.dtype())) {
     require(!spatial_.empty() && groups > 0 && std::ranges::min(padding_) >= 0, "bad geometry");
     supported_if(is_float(weight.dtype()) && size_of(weight.dtype()) > 1 && weight.elements() > 0);
@@ -29,7 +30,7 @@ class Convolution {
   Value apply(Value input, Value weight) const {
     return convolve(input, weight,
                     {.strides = stride_, .low = padding_, .high = padding_, .dilations = dilation_},
-                    groups_, Contraction::kChannels, wide_, precision_);
+                    groups_, Contraction::kChannels, result_, precision_);
   }
 
   /// Maps an output back to an input whose images have `size`.
@@ -45,7 +46,7 @@ class Convolution {
     const Value swapped = transpose(by_group, joined({0, 2, 1}, axes_between(3, by_group.rank())));
     const Value kernel = reshape(swapped, joined({groups_ * weight.dim(1), outputs}, kernel_));
     return convolve(output, reverse(kernel, spatial_), window, groups_, Contraction::kChannels,
-                    wide_, precision_);
+                    result_, precision_);
   }
 
   Value weight_gradient(Value input, Value output_gradient) const {
@@ -54,7 +55,7 @@ class Convolution {
       window.high.push_back(reach(i) + spread(output_gradient, i) - input.dim(spatial_[i]) -
                             padding_[i]);
     }
-    return convolve(input, output_gradient, window, groups_, Contraction::kBatch, wide_,
+    return convolve(input, output_gradient, window, groups_, Contraction::kBatch, result_,
                     precision_);
   }
 
@@ -77,7 +78,7 @@ class Convolution {
 
   Dims spatial_, kernel_, stride_, padding_, dilation_;
   int64_t groups_;
-  DType wide_;
+  DType result_;
   Precision precision_;
 };
 
@@ -85,7 +86,7 @@ Value convolution(Call& call, Value input, Value weight, Value bias, const Dims&
                   const Dims& padding, const Dims& dilation, bool transposed,
                   const Dims& output_padding, int64_t groups) {
   require_same_dtype({input, weight, bias});
-  const Convolution geometry(call, weight, stride, padding, dilation, groups);
+  const Convolution geometry(call, weight, stride, padding, dilation, groups, bool(bias));
   require(product(geometry.image_size(input)) > 0, "the images are empty");
   Value y = transposed ? geometry.apply_transposed(input, weight,
                                                    geometry.transposed_size(input, output_padding))

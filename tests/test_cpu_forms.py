@@ -1,0 +1,95 @@
+"""Large reductions, products and convolutions have other forms for XLA's CPU compiler."""
+
+import math
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_matches_cpu, exact_sizes, run_python
+
+REDUCTIONS = [
+    ((3, 50257), (1,)),  # Long rows, with a large divisor.
+    ((2, 4099), (1,)),  # With none.
+    ((5000, 1, 1), (0, 2)),
+    ((768, 5), (0,)),
+    ((211, 3), (0,)),
+    ((16, 3, 19, 23), (0, 2, 3)),
+    ((2, 3, 2, 37, 41), (0, 2, 3, 4)),
+    ((7, 67, 2, 5), (0, 1)),
+    ((131, 127), (0, 1)),
+]
+
+
+@pytest.mark.parametrize(("shape", "axes"), REDUCTIONS)
+def test_a_reduction_in_stages_takes_each_element_once(shape, axes):
+    def program(device):
+        whole = torch.randint(-99, 100, shape).to(device)
+        below_zero = whole.float() - 100
+        return whole.sum(axes), below_zero.sum(axes), below_zero.amax(axes), (whole > -99).all(axes)
+
+    with exact_sizes():
+        assert_matches_cpu(program, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((20_000_003,), 0), ((3_000_000, 4), 0)])
+def test_a_long_sum_keeps_its_digits(shape, axis):
+    x = torch.rand(shape) + 1
+    expected = x.double().sum(axis).float()
+    torch.testing.assert_close(x.to("tpu").sum(axis).cpu(), expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("place", [0, 2047, 4098])
+def test_a_long_maximum_keeps_a_nan(place):
+    x = torch.rand(4099)
+    x[place] = math.nan
+    assert x.to("tpu").max().isnan().item()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
+@pytest.mark.parametrize("rows", [2, 64])
+def test_a_linear_layer_on_few_rows(rows, dtype):
+    def program(device):
+        x, weight, bias = (
+            torch.randint(-2, 3, shape).to(device, dtype)
+            for shape in ((rows, 130), (300, 130), (300,))
+        )
+        first = F.linear(x, weight, bias).cpu()
+        return first, F.linear(x, weight.neg_())
+
+    with exact_sizes():
+        assert_matches_cpu(program, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_large_convolution_sums_in_float32(dtype):
+    def results(device, dtype):
+        torch.manual_seed(0)
+        x, kernel = (
+            torch.randint(3, shape).to(device, dtype).requires_grad_()
+            for shape in ((2, 128, 17, 17), (4, 128, 3, 3))
+        )
+        y = F.conv2d(x, kernel, stride=2, padding=1)
+        return [y, *torch.autograd.grad(y, (x, kernel), torch.randint(3, y.shape).to(y))]
+
+    expected = [each.to(dtype) for each in results("cpu", torch.float32)]
+    torch.testing.assert_close(results("tpu", dtype), expected, check_device=False, rtol=0, atol=0)
+
+
+def test_writing_rows_of_bfloat16_widens_nothing_else(tmp_path):
+    run_python(
+        """
+        import torch
+        table, rows = torch.ones(5000, 64).bfloat16().to("tpu"), torch.tensor([3, 900]).to("tpu")
+        new = torch.full((2, 64), 2.0).bfloat16().to("tpu")
+        table[rows] = new
+        table[5:7] = new
+        table.index_add_(0, rows, new)
+        assert table.cpu()[[2, 3, 5, 900], 0].tolist() == [1, 4, 2, 4]
+        """,
+        TORUS_CACHE_SIZE="0",
+        TORUS_PLATFORM="cpu",
+        XLA_FLAGS=f"--xla_dump_to={tmp_path}",
+    )
+    text = "".join(path.read_text() for path in tmp_path.glob("*after_optimizations.txt"))
+    assert set(re.findall(r"(\w+)\[5000,64\]", text)) == {"bf16"}
