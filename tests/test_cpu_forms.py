@@ -93,3 +93,19 @@ def test_writing_rows_of_bfloat16_widens_nothing_else(tmp_path):
     )
     text = "".join(path.read_text() for path in tmp_path.glob("*after_optimizations.txt"))
     assert set(re.findall(r"(\w+)\[5000,64\]", text)) == {"bf16"}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_few_rows_of_a_narrow_tensor_add_up_in_float32(dtype):
+    def results(device, dtype):
+        torch.manual_seed(0)
+        table = torch.randint(200, (3000, 8, 4)).to(device, dtype)
+        rows, columns = torch.randint(3, (2, 20, 10)).to(device)
+        ones = torch.ones(200, 8, 4).to(table) / 16
+        return [
+            table.index_add(0, rows.flatten() * 999, ones),
+            table.index_put((-rows, columns), ones[0, 0], accumulate=True),
+        ]
+
+    expected = [each.to(dtype) for each in results("cpu", torch.float32)]
+    torch.testing.assert_close(results("tpu", dtype), expected, check_device=False, rtol=0, atol=0)

@@ -14,10 +14,33 @@ Value index_along(Call& call, Value x, int64_t axis, Value index, bool from_end)
       str("index {} is out of bounds for dimension ", axis, " with size ", x.dim(axis)));
 }
 
+/// Widens only the slices that are written. Those with one index add up in the place of the first.
+Value add_to_few(Value x, const Dims& axes, Values indices, Value updates) {
+  const int64_t count = indices[0].elements();
+  Value same = full(x.builder(), {DType::kBool, {count, count}}, 1);
+  for (Value& index : indices) {
+    index = flatten(index);
+    same = same & eq(unsqueeze(index, 1), index);
+  }
+  const Value places = x.builder().iota(DType::kI32, same.dims(), 1);
+  const Value first =
+      reduce(Prim::kMinimum, select(same, places, highest(x.builder(), DType::kI32)), {1});
+  const Value old = widen(gather(x, axes, indices));
+  const Value sums = scatter(old, {0}, {first}, reshape(widen(updates), old.dims()), accumulate);
+  return scatter(x, axes, indices, convert(gather(sums, {0}, {first}), x.dtype()), replace);
+}
+
 /// Narrow floats add up in float32.
 Value scatter_add(Value x, const Dims& axes, const Values& indices, Value updates) {
   require_same_dtype({x, updates});
   const DType wide = compute_type(x.dtype());
+  constexpr int64_t kLargeTensor = 1 << 16;
+  const int64_t count = indices.at(0).elements();
+  const Dims expected = joined(indices[0].dims(), pick(x.dims(), other_axes(x.rank(), axes)));
+  if (wide != x.dtype() && x.elements() >= kLargeTensor && updates.dims() == expected &&
+      count > 0 && count <= x.elements() / count && updates.elements() < x.elements() / 4) {
+    return add_to_few(x, axes, indices, updates);
+  }
   return convert(scatter(convert(x, wide), axes, indices, convert(updates, wide), accumulate),
                  x.dtype());
 }
