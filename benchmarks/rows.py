@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from benchmarks import contenders, measures
 from benchmarks.measures import Conditions, Entry, Figures
 
 PEERS = ["PyTorch", "Inductor", "XLA lazy", "XLA eager", "torchax", "JAX", "JAX, same XLA"]
 TIMED = ["Torus", "strict", "compiled", *PEERS, "PyTorch CUDA"]
+OWN_DEVICES = ["Torus", "PyTorch", "PyTorch CUDA"]
 EVERY_PEER = "the best peer"
 
 
@@ -20,7 +21,7 @@ class Target:
     subject: str
     other: str
     bound: float
-    of_memory: bool = False
+    of: Literal["time", "memory", "traffic"] = "time"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Row:
     targets: list[Target]
     same_work: bool = True
     needs_tpu_compiler: bool = False
+    tolerance: float = measures.FLOAT32_TOLERANCE
 
 
 def every_row() -> dict[str, Row]:
@@ -46,11 +48,26 @@ def every_row() -> dict[str, Row]:
     def training(work: str, *more: Target) -> Row:
         targets = [
             Target("Torus", "XLA lazy", 1),
-            Target("Torus", "strict", 1 / 1.5),
+            Target("Torus", "PyTorch", 1),
+            Target("Torus", "Inductor", 1),
+            Target("Torus", "JAX, same XLA", 1.1),
             Target("Torus", "compiled", 1.15),
-            Target("Torus", "PyTorch", 1.15, of_memory=True),
+            Target("Torus", "PyTorch", 1.1, of="memory"),
         ]
         return timed(work, "ms a step", 1, [*targets, *more])
+
+    def duel(work: str, unit: str, count: int, **sizes: Any) -> Row:
+        entries = {name: entry(name, work, **sizes) for name in OWN_DEVICES if name in everyone}
+        measure = partial(measures.steps, count=count)
+        return Row(unit, measure, entries, [Target("Torus", "PyTorch", 1)])
+
+    def from_cold(work: str, unit: str, steps: int, targets: list[Target]) -> Row:
+        names = dict.fromkeys(name for each in targets for name in (each.subject, each.other))
+        entries = {
+            name: replace(entry(name if name in everyone else "Torus", work), warm_up=steps)
+            for name in names
+        }
+        return Row(unit, partial(measures.starts, rounds=3), entries, targets)
 
     def scaling(unit: str, count: int, small: Entry, large: Entry) -> Row:
         measure = partial(measures.steps, count=count)
@@ -60,16 +77,21 @@ def every_row() -> dict[str, Row]:
         crowded = replace(everyone["Torus"], front_end="torch_steps.torus_among", keywords=others)
         return Entry(crowded, ("workloads.dispatch", {}), 300)
 
-    def on_tpu(work: str) -> Row:
+    def estimated(target: str, work: str, **sizes: Any) -> Row:
         names = {
             "Torus": "Torus's programs",
             "compiled": "compiled programs",
             "JAX": "JAX's program",
         }
-        entries = {name: entry(names[name], "shapes_of", name=work) for name in names}
-        bounds = {"compiled": 1.05, "Torus": 1.25}
-        targets = [Target(n, "JAX", bounds[n], memory) for n in bounds for memory in (False, True)]
-        return Row("million cycles", measures.estimates, entries, targets, needs_tpu_compiler=True)
+        entries = {name: entry(names[name], "shapes_of", name=work, **sizes) for name in names}
+        measure = partial(measures.estimates, target=target)
+        bounds = {"compiled": 1.05, "Torus": 1.2 if target == "cuda" else 1.25}
+        targets = [Target(name, "JAX", bound) for name, bound in bounds.items()]
+        targets += [replace(each, of="memory") for each in targets]
+        if target != "cuda":
+            return Row("million cycles", measure, entries, targets, needs_tpu_compiler=True)
+        targets += [Target(name, "JAX", bound, of="traffic") for name, bound in bounds.items()]
+        return Row("trillion FLOPs", measure, entries, targets)
 
     as_jax = [Target("compiled", "JAX, same XLA", 1.05)]
     generate = timed(
@@ -77,20 +99,27 @@ def every_row() -> dict[str, Row]:
         "ms a token",
         1,
         [
+            Target("Torus", "PyTorch", 1),
             Target("Torus", "compiled", 1.5),
             Target("compiled", "one pass", 1.25),
             Target("compiled", EVERY_PEER, 1),
         ],
     )
     generate.entries["one pass"] = entry("one pass", "generate")
-    starters = {"cold": "Torus", "warm": "Torus", "PyTorch": "PyTorch", "XLA lazy": "XLA lazy"}
+    autocast = {
+        f"{name}-bf16": replace(
+            duel("under_autocast", "ms a step", 1, name=name),
+            tolerance=measures.BFLOAT16_TOLERANCE,
+        )
+        for name in ("distilgpt2", "smollm2", "resnet18")
+    }
     return {
         "dispatch": timed(
             "dispatch",
             "µs an op",
             50,
             [
-                Target("Torus", "PyTorch", 1.5),
+                Target("Torus", "PyTorch", 1),
                 Target("Torus", "XLA lazy", 1 / 2),
                 Target("strict", "XLA eager", 1 / 1.5),
             ],
@@ -101,18 +130,31 @@ def every_row() -> dict[str, Row]:
             "mlp",
             "ms a step",
             100,
-            [Target("Torus", "XLA lazy", 1 / 3), Target("Torus", "strict", 1 / 3)],
+            [
+                Target("Torus", "PyTorch", 0.7),
+                Target("Torus", "XLA lazy", 1 / 3),
+                Target("Torus", "strict", 1 / 3),
+            ],
         ),
         "distilgpt2": training("distilgpt2", *as_jax),
         "smollm2": training("smollm2", *as_jax),
         "resnet18": training("resnet18"),
+        **autocast,
+        **{f"linear-{n}": duel("linear", "ms a pass", 3, rows=n) for n in (1, 2, 4, 16)},
         "generate": generate,
-        "start": Row(
+        "generate-8": duel("generate", "ms a token", 1, batch=8),
+        "start": from_cold(
+            "distilgpt2",
             "s",
-            partial(measures.starts, rounds=3),
-            {name: entry(contender, "distilgpt2") for name, contender in starters.items()},
-            [Target("cold", "XLA lazy", 1), Target("warm", "PyTorch", 1.5)],
+            10,
+            [
+                Target("cold", "PyTorch", 1.5),
+                Target("cold", "XLA lazy", 1),
+                Target("warm", "PyTorch", 1.5),
+            ],
         ),
+        "start-generate": from_cold("generate", "s", 1, [Target("cold", "PyTorch", 2)]),
+        "first-rnn": from_cold("rnn", "ms", 0, [Target("cold", "PyTorch", 5)]),
         "import": Row(
             "s",
             partial(measures.starts, rounds=15),
@@ -133,12 +175,18 @@ def every_row() -> dict[str, Row]:
         ),
         "more-tensors": scaling("µs an op", 100, among(tensors=10_000), among(tensors=100_000)),
         "more-programs": scaling("µs an op", 100, among(programs=100), among(programs=1000)),
+        "more-rows": scaling(
+            "µs a step", 100, *(entry("Torus", "row_update", rows=n) for n in (50_000, 500_000))
+        ),
         "more-steps": Row(
             "ms a step",
             measures.endurance,
             {"1x": entry("Torus", "mlp", 10_000), "10x": entry("Torus", "mlp", 90_000)},
-            [Target("10x", "1x", 1.01, of_memory=True)],
+            [Target("10x", "1x", 1.01, of="memory")],
         ),
-        "llama-1b-v6e": on_tpu("llama_1b"),
-        "resnet50-v6e": on_tpu("resnet50"),
+        "llama-1b-h100": estimated("cuda", "llama_1b"),
+        "resnet50-h100": estimated("cuda", "resnet50"),
+        "resnet50-nhwc-h100": estimated("cuda", "resnet50", channels_last=True),
+        "llama-1b-v6e": estimated("v6e", "llama_1b"),
+        "resnet50-v6e": estimated("v6e", "resnet50"),
     }

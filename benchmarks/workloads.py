@@ -1,7 +1,8 @@
 """What is timed, as plain PyTorch on the CPU. A front end turns each into a step."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +37,15 @@ class Training:
     model: nn.Module
     batch: tuple[Tensor, ...]
     loss: Callable[..., Tensor]
+    autocasts: bool = False
+
+
+@dataclass
+class Call:
+    """`function` of `tensors`, which gives one number to read."""
+
+    function: Callable[..., Tensor]
+    tensors: list[Tensor]
 
 
 @dataclass
@@ -118,33 +128,79 @@ def llama_1b(layers: int = 16) -> Training:
     )
 
 
-def _images(model: nn.Module, count: int) -> Training:
-    batch = torch.randn(count, 3, 224, 224), torch.randint(1000, (count,))
+def _images(model: nn.Module, count: int, channels_last: bool) -> Training:
+    order = torch.channels_last if channels_last else torch.contiguous_format
+    images = torch.randn(count, 3, 224, 224).contiguous(memory_format=order)
+    batch = images, torch.randint(1000, (count,))
+    model.to(memory_format=order)  # type: ignore[call-overload]
     return Training(
         "resnet", model, batch, lambda model, x, y: functional.cross_entropy(model(x), y)
     )
 
 
-def resnet18() -> Training:
+def resnet18(channels_last: bool = False) -> Training:
     import torchvision
 
-    return _images(torchvision.models.resnet18(), 16)
+    return _images(torchvision.models.resnet18(), 16, channels_last)
 
 
-def resnet50() -> Training:
+def resnet50(channels_last: bool = False) -> Training:
     import torchvision
 
-    return _images(torchvision.models.resnet50(), 128)
+    return _images(torchvision.models.resnet50(), 128, channels_last)
 
 
-def shapes_of(name: str, **sizes: int) -> Training:
+def under_autocast(name: str) -> Training:
+    work = {"distilgpt2": distilgpt2, "smollm2": smollm2, "resnet18": resnet18}[name]()
+    return replace(work, autocasts=True)
+
+
+def shapes_of(name: str, **sizes: Any) -> Training:
     with torch.device("meta"):
-        return {"llama_1b": llama_1b, "resnet50": resnet50}[name](**sizes)
+        return llama_1b(**sizes) if name == "llama_1b" else resnet50(**sizes)
 
 
-def generate() -> Decoding:
+def generate(batch: int = 1) -> Decoding:
     from transformers import AutoTokenizer
 
     text = "The keeper of the lighthouse trimmed the lamp and"
     prompt = AutoTokenizer.from_pretrained(SMOLLM2)(text, return_tensors="pt").input_ids
-    return Decoding(_pretrained(SMOLLM2), prompt)
+    return Decoding(_pretrained(SMOLLM2), prompt.repeat(batch, 1))
+
+
+def linear(rows: int) -> Call:
+    """Each of SmolLM2's linear layers, once."""
+    layers = [module for module in _pretrained(SMOLLM2).modules() if isinstance(module, nn.Linear)]
+    widths = sorted({layer.in_features for layer in layers})
+    results: list[Tensor] = []  # What nothing holds would not be computed.
+
+    def apply(narrow: Tensor, wide: Tensor, *weights: Tensor) -> Tensor:
+        inputs = dict(zip(widths, (narrow, wide), strict=True))
+        results[:] = [functional.linear(inputs[weight.shape[1]], weight) for weight in weights]
+        return results[-1].abs().mean()
+
+    inputs = [torch.randn(rows, width) for width in widths]
+    return Call(apply, inputs + [layer.weight.detach() for layer in layers])
+
+
+def row_update(rows: int) -> Call:
+    def update(table: Tensor, places: Tensor, new: Tensor) -> Tensor:
+        table[places] = new
+        table[5:9] = new
+        return table[5, 0]
+
+    table = torch.zeros(rows, 256, dtype=torch.bfloat16)
+    return Call(update, [table, torch.tensor([3, 900, 17, 64]), torch.rand(4, 256).bfloat16()])
+
+
+def rnn(steps: int = 1000) -> Call:
+    """A loop written in Python, forward and backward."""
+
+    def loop(inputs: Tensor, of_input: Tensor, of_state: Tensor, state: Tensor) -> Tensor:
+        of_input, of_state = (w.detach().requires_grad_() for w in (of_input, of_state))
+        for step in range(steps):
+            state = torch.tanh(inputs[step] @ of_input + state @ of_state)
+        return sum(map(torch.norm, torch.autograd.grad(state.square().sum(), (of_input, of_state))))
+
+    weights = [torch.randn(64, 64) / 8 for _ in range(2)]
+    return Call(loop, [torch.randn(steps, 16, 64), *weights, torch.zeros(16, 64)])

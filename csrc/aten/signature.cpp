@@ -239,7 +239,9 @@ bool Signature::suits(const ops::Recipe& recipe) const {
     if (recipe.history->version() != recipe.history_version) return false;
   }
   for (size_t i = 0; i < tensors_.size(); ++i) {
-    if (!recipe.accesses[i].admits(tensors_[i]->storage_offset())) return false;
+    const ops::Access& access = recipe.accesses[i];
+    const int64_t offset = tensors_[i]->storage_offset();
+    if (offset != access.view().offset && !access.admits(offset)) return false;
   }
   return true;
 }
@@ -248,6 +250,8 @@ void Signature::describe_to(ops::Call& call) const {
   call.default_float = dtype_of(c10::get_default_dtype_as_scalartype());
   call.float32_precision = precision_;
   call.is_in_backward = origin_.site.backward;
+  call.sizes_change =
+      std::ranges::any_of(values_, [](const engine::Hold& value) { return bool(value->padding()); });
   if (binding_.lowering.pointwise != ops::Pointwise::kNo) {
     // A pointwise op's dtypes and their errors do not depend on sizes, so one element tells them.
     call.result_dtype = dtype_of(
