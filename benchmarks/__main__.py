@@ -36,10 +36,14 @@ def parse_options(every_row: dict[str, rows.Row]) -> argparse.Namespace:
     return options
 
 
-def fatally_wrong(figures: measures.Figures, tolerance: float = measures.FLOAT32_TOLERANCE) -> list[str]:
+def fatally_wrong(
+    figures: measures.Figures, tolerance: float = measures.FLOAT32_TOLERANCE
+) -> list[str]:
     """Disqualifies every wrong answer, and returns whose fail the run."""
     # A peer's wrong answer is a result. Without the oracle, it could be ours as well.
-    excused = rows.PEERS if figures.get("PyTorch", measures.Figure()).samples else []
+    excused = (
+        rows.PEERS + rows.GPU_PEERS if figures.get("PyTorch", measures.Figure()).samples else []
+    )
     return [who for who in measures.disqualify(figures, tolerance) if who not in excused]
 
 

@@ -54,7 +54,12 @@ def everyone() -> dict[str, Contender]:
         "XLA eager": peer("torch_steps.torch_xla", eager=True),
         "torchax": peer("torchax_steps.step"),
         "JAX": peer("jax_steps.step"),
-        "JAX, same XLA": peer("jax_steps.step", plugin=str(platform.plugin), xla_flags=flags),
+        "JAX, same XLA": peer(
+            "jax_steps.step",
+            plugin=str(platform.plugin),
+            client_options=platform.client_options,
+            xla_flags=flags,
+        ),
         "Torus's programs": Contender("torch_steps.torus_launches", environment=ours),
         "compiled programs": Contender(
             "torch_steps.torus_launches", {"compiles": True}, environment=ours
@@ -63,4 +68,5 @@ def everyone() -> dict[str, Contender]:
     }
     if platform.name == "cuda":
         contenders["PyTorch CUDA"] = pytorch(device="cuda")
+        contenders["Inductor CUDA"] = pytorch(device="cuda", compiles=True)
     return contenders

@@ -31,6 +31,8 @@ def _weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _array(tensor: torch.Tensor) -> jax.Array:
+    if tensor.dtype == torch.bfloat16:  # NumPy has none.
+        return _array(tensor.view(torch.int16)).view(jnp.bfloat16)
     return jnp.array(tensor.detach().contiguous().numpy())
 
 
@@ -95,10 +97,17 @@ def _decoding(work: Decoding, jit: Any) -> Timed:
     return Timed(step, seconds=lambda: (times[-1] - times[0]) / (count - 1))
 
 
-def step(work: Any, plugin: str | None = None, xla_flags: dict[str, Any] | None = None) -> Timed:
+def step(
+    work: Any,
+    plugin: str | None = None,
+    client_options: dict[str, Any] | None = None,
+    xla_flags: dict[str, Any] | None = None,
+) -> Timed:
     """With `plugin`, JAX's programs run on that XLA build instead of its own."""
     if plugin is not None:
-        xla_bridge.register_plugin("torus", priority=500, library_path=plugin)
+        xla_bridge.register_plugin(
+            "torus", priority=500, library_path=plugin, options=client_options
+        )
         jax.config.update("jax_platforms", "torus")
     jax.config.update("jax_default_matmul_precision", "highest")
     jit = functools.partial(jax.jit, compiler_options=xla_flags)

@@ -84,7 +84,9 @@ def disqualify(figures: Figures, tolerance: float = FLOAT32_TOLERANCE) -> list[s
     """Turns each figure whose answer is wrong into a failure, and returns their names."""
     answers = {name: figure.answer for name, figure in figures.items() if figure.samples}
     oracle = "PyTorch" if "PyTorch" in answers else next(iter(answers), "")
-    wrong = [name for name, answer in answers.items() if not _agree(answer, answers[oracle], tolerance)]
+    wrong = [
+        name for name, answer in answers.items() if not _agree(answer, answers[oracle], tolerance)
+    ]
     for name in wrong:
         reason = f"computed {answers[name]}, and {oracle} {answers[oracle]}"
         figures[name] = Figure(answer=answers[name], failure=reason)
@@ -193,7 +195,9 @@ def endurance(entries: dict[str, Entry], conditions: Conditions) -> Figures:
 
 def _estimate(launches: list[tuple[str, int]], target: str) -> Figure:
     texts = list(dict.fromkeys(text for text, _ in launches))
-    found = _tpu_compiler.compile_all(list(map(_tpu_compiler.Source, texts)), _targets.parse(target))
+    found = _tpu_compiler.compile_all(
+        list(map(_tpu_compiler.Source, texts)), _targets.parse(target)
+    )
     if refusals := [verdict.refusal for verdict in found if verdict.refusal]:
         return Figure(failure=refusals[0])
     verdicts = dict(zip(texts, found, strict=True))

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks.measures import Figure, Figures
-from benchmarks.rows import EVERY_PEER, PEERS, TIMED, Row, Target
+from benchmarks.rows import EVERY_PEER, GPU_PEERS, PEERS, TIMED, Row, Target
 
 _SCALES = {"s": 1, "ms": 1e3, "µs": 1e6, "million": 1e-6, "trillion": 1e-12}
 Results = dict[str, tuple[Row, Figures]]
@@ -28,7 +28,7 @@ def cell(row: Row, figure: Figure | None) -> str:
 def _amounts(target: Target, figures: Figures) -> list[float] | None:
     def amount(name: str) -> float | None:
         if name == EVERY_PEER:
-            return min(filter(None, map(amount, PEERS)), default=None)
+            return min(filter(None, map(amount, PEERS + GPU_PEERS)), default=None)
         if name not in figures or not figures[name].samples:
             return None
         figure = figures[name]

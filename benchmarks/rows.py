@@ -9,7 +9,8 @@ from benchmarks import contenders, measures
 from benchmarks.measures import Conditions, Entry, Figures
 
 PEERS = ["PyTorch", "Inductor", "XLA lazy", "XLA eager", "torchax", "JAX", "JAX, same XLA"]
-TIMED = ["Torus", "strict", "compiled", *PEERS, "PyTorch CUDA"]
+GPU_PEERS = ["PyTorch CUDA", "Inductor CUDA"]
+TIMED = ["Torus", "strict", "compiled", *PEERS, *GPU_PEERS]
 OWN_DEVICES = ["Torus", "PyTorch", "PyTorch CUDA"]
 EVERY_PEER = "the best peer"
 
@@ -37,6 +38,8 @@ class Row:
 
 def every_row() -> dict[str, Row]:
     everyone = contenders.everyone()
+    has_gpu = GPU_PEERS[0] in everyone
+    pytorch, inductor = GPU_PEERS if has_gpu else ["PyTorch", "Inductor"]
 
     def entry(contender: str, work: str, units: int = 1, /, **sizes: Any) -> Entry:
         return Entry(everyone[contender], (f"workloads.{work}", sizes), units)
@@ -48,18 +51,19 @@ def every_row() -> dict[str, Row]:
     def training(work: str, *more: Target) -> Row:
         targets = [
             Target("Torus", "XLA lazy", 1),
-            Target("Torus", "PyTorch", 1),
-            Target("Torus", "Inductor", 1),
+            Target("Torus", pytorch, 1),
+            Target("Torus", inductor, 1),
             Target("Torus", "JAX, same XLA", 1.1),
             Target("Torus", "compiled", 1.15),
-            Target("Torus", "PyTorch", 1.1, of="memory"),
         ]
+        if not has_gpu:  # Only the host's memory is measured.
+            targets.append(Target("Torus", "PyTorch", 1.1, of="memory"))
         return timed(work, "ms a step", 1, [*targets, *more])
 
     def duel(work: str, unit: str, count: int, **sizes: Any) -> Row:
         entries = {name: entry(name, work, **sizes) for name in OWN_DEVICES if name in everyone}
         measure = partial(measures.steps, count=count)
-        return Row(unit, measure, entries, [Target("Torus", "PyTorch", 1)])
+        return Row(unit, measure, entries, [Target("Torus", pytorch, 1)])
 
     def from_cold(work: str, unit: str, steps: int, targets: list[Target]) -> Row:
         names = dict.fromkeys(name for each in targets for name in (each.subject, each.other))
@@ -93,13 +97,32 @@ def every_row() -> dict[str, Row]:
         targets += [Target(name, "JAX", bound, of="traffic") for name, bound in bounds.items()]
         return Row("trillion FLOPs", measure, entries, targets)
 
+    def large(work: str, **sizes: Any) -> Row:
+        names = [pytorch, inductor, "Torus", "compiled", "JAX, same XLA"]
+        entries = {name: entry(name, "in_bfloat16", name=work, **sizes) for name in names}
+        targets = [
+            Target("Torus", pytorch, 1),
+            Target("compiled", inductor, 1),
+            Target("Torus", "JAX, same XLA", 1.2),
+            Target("compiled", "JAX, same XLA", 1.05),
+        ]
+        measure = partial(measures.steps, count=1)
+        return Row("ms a step", measure, entries, targets, tolerance=measures.BFLOAT16_TOLERANCE)
+
+    def only_on_a_gpu() -> dict[str, Row]:
+        return {
+            "llama-1b": large("llama_1b"),
+            "resnet50": large("resnet50"),
+            "resnet50-nhwc": large("resnet50", channels_last=True),
+        }
+
     as_jax = [Target("compiled", "JAX, same XLA", 1.05)]
     generate = timed(
         "generate",
         "ms a token",
         1,
         [
-            Target("Torus", "PyTorch", 1),
+            Target("Torus", pytorch, 1),
             Target("Torus", "compiled", 1.5),
             Target("compiled", "one pass", 1.25),
             Target("compiled", EVERY_PEER, 1),
@@ -119,19 +142,19 @@ def every_row() -> dict[str, Row]:
             "µs an op",
             50,
             [
-                Target("Torus", "PyTorch", 1),
+                Target("Torus", pytorch, 1),
                 Target("Torus", "XLA lazy", 1 / 2),
                 Target("strict", "XLA eager", 1 / 1.5),
             ],
             units=300,
         ),
-        "elementwise": timed("elementwise", "ms a step", 5, [Target("Torus", "PyTorch", 1 / 3)]),
+        "elementwise": timed("elementwise", "ms a step", 5, [Target("Torus", pytorch, 1 / 3)]),
         "mlp": timed(
             "mlp",
             "ms a step",
             100,
             [
-                Target("Torus", "PyTorch", 0.7),
+                Target("Torus", pytorch, 0.7),
                 Target("Torus", "XLA lazy", 1 / 3),
                 Target("Torus", "strict", 1 / 3),
             ],
@@ -140,6 +163,7 @@ def every_row() -> dict[str, Row]:
         "smollm2": training("smollm2", *as_jax),
         "resnet18": training("resnet18"),
         **autocast,
+        **(only_on_a_gpu() if has_gpu else {}),
         **{f"linear-{n}": duel("linear", "ms a pass", 3, rows=n) for n in (1, 2, 4, 16)},
         "generate": generate,
         "generate-8": duel("generate", "ms a token", 1, batch=8),
@@ -148,13 +172,13 @@ def every_row() -> dict[str, Row]:
             "s",
             10,
             [
-                Target("cold", "PyTorch", 1.5),
+                Target("cold", pytorch, 1.5),
                 Target("cold", "XLA lazy", 1),
-                Target("warm", "PyTorch", 1.5),
+                Target("warm", pytorch, 1.5),
             ],
         ),
-        "start-generate": from_cold("generate", "s", 1, [Target("cold", "PyTorch", 2)]),
-        "first-rnn": from_cold("rnn", "ms", 0, [Target("cold", "PyTorch", 5)]),
+        "start-generate": from_cold("generate", "s", 1, [Target("cold", pytorch, 2)]),
+        "first-rnn": from_cold("rnn", "ms", 0, [Target("cold", pytorch, 5)]),
         "import": Row(
             "s",
             partial(measures.starts, rounds=15),

@@ -67,7 +67,7 @@ class FrontEnd:
     def decoding(self, work: Decoding) -> Timed:
         model, prompt = work.model.to(self.device), work.prompt.to(self.device)
         static = self.compiles or self.needs_static_cache
-        count = workloads.NEW_TOKENS
+        count, mask = workloads.NEW_TOKENS, torch.ones_like(prompt)
         options = {"cache_implementation": "static", "disable_compile": True} if static else {}
         model.forward = self.compiled(model.forward)
         times: list[float] = []
@@ -84,7 +84,12 @@ class FrontEnd:
         def step() -> list[int]:
             times.clear()
             tokens = model.generate(
-                prompt, max_new_tokens=count, do_sample=False, streamer=Clock(), **options
+                prompt,
+                attention_mask=mask,
+                max_new_tokens=count,
+                do_sample=False,
+                streamer=Clock(),
+                **options,
             )
             return list(tokens.tolist()[0][-count:])
 
@@ -101,6 +106,7 @@ class FrontEnd:
 
 
 def pytorch(work: Any, device: str = "cpu", compiles: bool = False) -> Timed:
+    torch.backends.cudnn.allow_tf32 = False
     wait = torch.cuda.synchronize if device == "cuda" else _nothing
     return FrontEnd(device, compiles, wait=wait).step(work)
 
@@ -142,12 +148,9 @@ def torus_launches(work: Training, compiles: bool = False) -> Timed:
     from torch_torus import _C, _runtime
 
     _runtime.open_runtime(dry_run=True)
-    work.model.to(torch.bfloat16).to_empty(device="tpu")
+    work.model.to_empty(device="tpu")
     getattr(work.model, "tie_weights", _nothing)()
-    work.batch = tuple(
-        torch.zeros_like(x, dtype=torch.bfloat16 if x.is_floating_point() else None, device="cpu")
-        for x in work.batch
-    )
+    work.batch = tuple(torch.zeros_like(x, device="cpu") for x in work.batch)
     update = FrontEnd("tpu", compiles).update(work)
 
     def step() -> list[tuple[str, int]]:

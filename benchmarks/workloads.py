@@ -155,9 +155,17 @@ def under_autocast(name: str) -> Training:
     return replace(work, autocasts=True)
 
 
+def in_bfloat16(name: str, **sizes: Any) -> Training:
+    work = llama_1b(**sizes) if name == "llama_1b" else resnet50(**sizes)
+    work.model.to(torch.bfloat16)
+    return replace(
+        work, batch=tuple(x.bfloat16() if x.is_floating_point() else x for x in work.batch)
+    )
+
+
 def shapes_of(name: str, **sizes: Any) -> Training:
     with torch.device("meta"):
-        return llama_1b(**sizes) if name == "llama_1b" else resnet50(**sizes)
+        return in_bfloat16(name, **sizes)
 
 
 def generate(batch: int = 1) -> Decoding:

@@ -130,7 +130,7 @@ Operator::RecipeRef Operator::recipe_for(const Signature& signature) {
 }
 
 bool Operator::follow(const ops::Recipe& recipe, Signature& signature,
- c10::ArrayRef<c10::IValue> arguments, Results& results) const {
+                      c10::ArrayRef<c10::IValue> arguments, Results& results) const {
   using Origin = ops::Recipe::Origin;
   engine::Device& device = runtime().device(signature.device());
   Numbers numbers{arguments, signature.tensors()};

@@ -31,8 +31,8 @@ class Operator {
   bool attempt(c10::ArrayRef<c10::IValue> arguments, Results& results);
   RecipeRef recipe_for(const Signature& signature);
   /// False if another thread has written meanwhile to the storage that the call writes to.
-  bool follow(const ops::Recipe& recipe, Signature& signature,
-                                c10::ArrayRef<c10::IValue> arguments, Results& results) const;
+  bool follow(const ops::Recipe& recipe, Signature& signature, c10::ArrayRef<c10::IValue> arguments,
+              Results& results) const;
 
   Binding binding_;
   SpinLock mutex_;

@@ -250,8 +250,8 @@ void Signature::describe_to(ops::Call& call) const {
   call.default_float = dtype_of(c10::get_default_dtype_as_scalartype());
   call.float32_precision = precision_;
   call.is_in_backward = origin_.site.backward;
-  call.sizes_change =
-      std::ranges::any_of(values_, [](const engine::Hold& value) { return bool(value->padding()); });
+  call.sizes_change = std::ranges::any_of(
+      values_, [](const engine::Hold& value) { return bool(value->padding()); });
   if (binding_.lowering.pointwise != ops::Pointwise::kNo) {
     // A pointwise op's dtypes and their errors do not depend on sizes, so one element tells them.
     call.result_dtype = dtype_of(

@@ -95,8 +95,8 @@ class Stages {
   Value initial_;
 };
 
-// The library has no bfloat16, and wants its channels last. XLA would fuse that transpose with all that leads to an
-// operand, and read each input of the fusion with a stride.
+// The library has no bfloat16, and wants its channels last. XLA would fuse that transpose with all
+// that leads to an operand, and read each input of the fusion with a stride.
 Values convolution_apart(const Node& node, Value image, Value kernel) {
   constexpr int64_t kFewestElements = 1 << 16;
   const Type& result = node.types[0];

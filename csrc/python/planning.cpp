@@ -88,8 +88,8 @@ py::dict take_rehearsal(bool is_for_cpu) {
   for (const engine::DryRun::Event& event : record.events) {
     std::optional<size_t> program;
     if (event.program) {
-      program =
-          programs.number_of(event.program.get(), [&] { return describe_program(*event.program, dialect); });
+      program = programs.number_of(event.program.get(),
+                                   [&] { return describe_program(*event.program, dialect); });
     }
     std::vector<size_t> origins;
     std::ranges::transform(event.sites, std::back_inserter(origins), place_of);

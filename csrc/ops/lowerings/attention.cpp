@@ -66,7 +66,9 @@ class Attention {
   Value for_queries(Value x) const { return as_rows(narrow(x, 2, first_query_, query_.dim(2))); }
   Value for_keys(Value x) const { return narrow(x, 2, 0, key_.dim(2)); }
   /// Undoes `as_rows`.
-  Value by_heads(Value x) const { return reshape(x, joined(pick(query_.dims(), {0, 1, 2}), {x.dim(3)})); }
+  Value by_heads(Value x) const {
+    return reshape(x, joined(pick(query_.dims(), {0, 1, 2}), {x.dim(3)}));
+  }
 
   /// [batch, heads, length, size] as [batch, key heads, rows, size].
   Value as_rows(Value x) const { return reshape(x, {x.dim(0), key_.dim(1), rows(), x.dim(3)}); }

@@ -19,7 +19,8 @@ class Convolution {
         dilation_(per_axis(dilation, std::ssize(spatial_))),
         groups_(groups),
         // Sums are in float32 either way. A GPU would widen the operands to give that result.
-        result_(weight.dtype() == DType::kBF16 && !has_bias ? DType::kBF16 : compute_type(weight.dtype())),
+        result_(weight.dtype() == DType::kBF16 && !has_bias ? DType::kBF16
+                                                            : compute_type(weight.dtype())),
         precision_(call.precision_for(weight.dtype())) {
     require(!spatial_.empty() && groups > 0 && std::ranges::min(padding_) >= 0, "bad geometry");
     supported_if(is_float(weight.dtype()) && size_of(weight.dtype()) > 1 && weight.elements() > 0);
