@@ -182,6 +182,19 @@ def test_the_cpu_plugin_says_once_that_it_is_no_tpu():
     assert "no TPU was found" in notice
 
 
+def test_on_one_core_the_cpu_plugin_computes_on_one_thread():
+    code = """
+        import os, pathlib, torch
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        x = torch.ones(300, 300, device="tpu")
+        assert (x @ x).sum().item() == 300**3
+        assert "TF_CPP_MIN_LOG_LEVEL" not in os.environ
+        print(*(name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")))
+    """
+    result = run_python(code, TORUS_PLATFORM="cpu", TF_CPP_MIN_LOG_LEVEL=None)
+    assert result.stdout.count("XLAEigen") == 1
+
+
 @pytest.mark.parametrize(
     "variable", ["TORUS_PLATFORM", "TORUS_EAGER_MODE", "TORUS_FALLBACK", "TORUS_CPU_DEVICES"]
 )

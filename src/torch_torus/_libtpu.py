@@ -8,6 +8,7 @@ from pathlib import Path
 from _torus_startup import hardware
 from _torus_startup.hardware import Chip
 from torch_torus._chips import SPECIFICATIONS
+from torch_torus._environment import temporarily
 
 # With the barrier, processes that run different programs hang.
 _FLAGS = {"xla_tpu_use_enhanced_launch_barrier": "--xla_tpu_use_enhanced_launch_barrier=false"}
@@ -137,14 +138,8 @@ def starting() -> Iterator[None]:
     """
     chips = hardware.find_chips()
     _require_a_free_device(chips)
-    variables = startup_variables(chips, os.environ)
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    except RuntimeError as error:
-        raise RuntimeError(explain(error)) from None
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)
+    with temporarily(startup_variables(chips, os.environ)):
+        try:
+            yield
+        except RuntimeError as error:
+            raise RuntimeError(explain(error)) from None

@@ -26,7 +26,6 @@ _CPU_FLAGS: Options = {
 }
 _CPU_PLUGIN = "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"
 _CUDA_PLUGINS = ("xla_plugins/xla_cuda*_pjrt/*.so", "jax_plugins/xla_cuda*/xla_cuda_plugin.so")
-_CPU_PLUGIN_DEFAULT_DEVICES = 4
 
 rehearsed_generation: str | None = None
 """In a rehearsal for a TPU, the kind that the script is shown."""
@@ -75,8 +74,8 @@ def _tpu(plugin: Path | None = None) -> Platform:
 
 
 def cpu(count: int) -> Platform:
-    # The plugin logs a line whenever it is given a count.
-    options: Options = {"cpu_device_count": count} if count > _CPU_PLUGIN_DEFAULT_DEVICES else {}
+    # It would make four, with a thread each, and on fewer cores those crowd out the caller.
+    options: Options = {"cpu_device_count": count}
     plugin = _required(_installed(_CPU_PLUGIN), "xla-cpu-pjrt")
     return Platform("cpu", plugin, options, XLA_FLAGS | _CPU_FLAGS)
 

@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 
 from torch_torus import _C, _cache, _integrations, _libtpu, _platforms, _settings, _torch_hooks
+from torch_torus._environment import temporarily
 
 _MODES = ("debug", "strict", "fused", "lazy")
 _opening = threading.Lock()
@@ -50,6 +51,11 @@ def _compiler_settings(
     )
 
 
+def _without_notices() -> contextlib.AbstractContextManager[None]:
+    """The CPU plugin would print the count of devices that it was asked for."""
+    return temporarily({"TF_CPP_MIN_LOG_LEVEL": os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1")})
+
+
 def _load(platform: _platforms.Platform, dry_run: bool) -> None:
     _C.start_autograd_threads()
     compiler = _compiler_settings(platform, _settings.dump_directory(), dry_run)
@@ -69,7 +75,7 @@ def open_runtime(dry_run: bool = False) -> None:
         platform = _platforms.choose()
         if _settings.device_count() > 1 and platform.name not in ("cpu", "plugin"):
             raise ValueError(f"TORUS_CPU_DEVICES is set, but the platform is {platform.name}")
-        with _libtpu.starting() if platform.name == "tpu" else contextlib.nullcontext():
+        with _libtpu.starting() if platform.name == "tpu" else _without_notices():
             _load(platform, dry_run)
         _C.set_hardware("tpu" if _platforms.rehearsed_generation else platform.name)
         atexit.register(_C.stop_at_exit)
