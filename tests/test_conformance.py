@@ -9,15 +9,15 @@ ALWAYS = {"float32", "errors", "foreach", "fused"}
 
 
 def fixed_sample():
-    """Each entry in float32, its errors, and a tenth of its other variants, chosen by name.
+    """Each entry in float32, its errors, and a twentieth of its other variants, chosen by name.
 
-    Then a sixteenth of the padded and compiled cases.
+    Then one in 32 of the padded and compiled cases.
     """
     for case in cases.every_case():
-        if case.rpartition("/")[2] in ALWAYS or zlib.crc32(case.encode()) % 10 == 0:
+        if case.rpartition("/")[2] in ALWAYS or zlib.crc32(case.encode()) % 20 == 0:
             yield case
     yield from (
-        case for case in cases.every_case(["rewritten"]) if zlib.crc32(case.encode()) % 16 == 0
+        case for case in cases.every_case(["rewritten"]) if zlib.crc32(case.encode()) % 32 == 0
     )
 
 

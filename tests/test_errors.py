@@ -257,6 +257,7 @@ def test_after_ctrl_c_an_unrelated_read_overtakes_the_abandoned_work(products):
             raise AssertionError("not interrupted")
         assert x[0].argmax().item() == done
         """,
+        TORUS_PLATFORM="cpu",  # An accelerator would be done before the signal.
         TORUS_EAGER_MODE="strict",
     )
 

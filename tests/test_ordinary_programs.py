@@ -250,7 +250,7 @@ def test_a_tensor_arrives_through_a_queue(tmp_path):
 
 
 def test_the_device_has_autograd_after_a_backward_pass_on_the_cpu_and_after_a_fork():
-    run_python("""
+    code = """
         import os, torch
         def gradient(device):
             x = torch.ones(2, device=device, requires_grad=True)
@@ -260,12 +260,16 @@ def test_the_device_has_autograd_after_a_backward_pass_on_the_cpu_and_after_a_fo
         if os.fork() == 0:
             os._exit(0 if gradient("cpu") == gradient("tpu") == [3, 3] else 1)
         assert os.wait()[1] == 0 and gradient("tpu") == [3, 3]
-    """)
+    """
+    # Beside a GPU, PyTorch starts its threads at the first backward pass, and no fork can follow.
+    run_python(code, TORUS_PLATFORM="cpu", CUDA_VISIBLE_DEVICES="")
 
 
 @pytest.mark.parametrize("moved", ["before", "after"])
 @pytest.mark.parametrize("inputs", ["cpu", "tpu"])
-def test_data_parallel_runs_a_module_on_the_device(moved, inputs):
+def test_data_parallel_runs_a_module_on_the_device(moved, inputs, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # A GPU would get the module.
+
     def program(device):
         module = nn.Bilinear(2, 2, 3)
         model = nn.DataParallel(module.to(device if moved == "before" else "cpu")).to(device)

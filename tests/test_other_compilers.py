@@ -1,6 +1,7 @@
 """jaxlib's verifier and XLA's CUDA plugin. test_models.py gives them the models' programs."""
 
 import pickle
+import re
 from pathlib import Path
 
 import judges
@@ -41,6 +42,21 @@ def test_both_judges_do_refuse_a_wrong_program():
         sources = [_tpu_compiler.Source(PRODUCT)]
         (verdict,) = _tpu_compiler.compile_all(sources, _targets.parse("cuda"))
     assert "contracting dimension sizes must match" in verdict.refusal
+
+
+@pytest.mark.parametrize("quotient", ["x / x.flip(0)", "x / x.sum(1, keepdim=True)"])
+def test_a_gpu_is_told_to_round_its_quotients(quotient, tmp_path, monkeypatch):
+    job = tmp_path / "job.py"
+    job.write_text(f"import torch\nx = torch.rand(256, 512).to('tpu').exp()\n({quotient}).cpu()")
+    record = planning._rehearse(
+        Request(pickle.dumps(Script(str(job))), _targets.parse("cuda"), 1, 600, [])
+    )
+    sources = [_tpu_compiler.Source(each.labelled, each.options) for each in record.programs]
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to={tmp_path} --xla_dump_emitter_re=.*")
+    with judges.cuda_plugin():
+        _tpu_compiler.compile_all(sources, _targets.parse("cuda"))
+    assembly = "".join(path.read_text() for path in tmp_path.glob("*.ptx"))
+    assert set(re.findall(r"div\.\w+\.f32", assembly)) == {"div.rn.f32"}
 
 
 def test_a_plan_saves_a_cache_whose_keys_are_steady_and_the_targets_own(tmp_path):

@@ -123,4 +123,5 @@ def test_old_programs_are_unloaded_before_the_process_runs_out_of_mappings():
             assert x[:size].sum().item() == size
         print(mappings() - threshold)
     """
-    assert int(run_python(code, XLA_FLAGS=sweep.QUICK_COMPILES, TORUS_CACHE_SIZE=0).stdout) < 400
+    settings = {"TORUS_PLATFORM": "cpu", "XLA_FLAGS": sweep.QUICK_COMPILES, "TORUS_CACHE_SIZE": 0}
+    assert int(run_python(code, **settings).stdout) < 400

@@ -1,5 +1,6 @@
 #include "aten/pinned.h"
 
+#include <ATen/Context.h>
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 
@@ -65,6 +66,10 @@ const bool kHasPinned = (at::setHostAllocator(kDeviceType, &PinnedAllocator::ins
 
 c10::Allocator* pinned_allocator() { return &PinnedAllocator::instance(); }
 
-bool is_pinned(const void* address) { return PinnedAllocator::instance().owns(address); }
+bool is_pinned(const void* address) {
+  // Where there is a GPU, PyTorch's factories pin with CUDA's allocator, and still ask us.
+  return PinnedAllocator::instance().owns(address) ||
+         at::globalContext().isPinnedPtr(address, c10::DeviceType::CUDA);
+}
 
 }  // namespace torus::aten

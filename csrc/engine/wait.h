@@ -28,7 +28,13 @@ template <class Predicate>
 void linger(const Predicate& done) {
   constexpr std::chrono::microseconds kMoment{300};
   const auto end = std::chrono::steady_clock::now() + kMoment;
-  while (!done() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
+  while (!done() && std::chrono::steady_clock::now() < end) {
+#ifdef __x86_64__
+    // Yielding alone would slow a thread that shares this core.
+    for (int i = 0; i < 32; ++i) __builtin_ia32_pause();
+#endif
+    std::this_thread::yield();
+  }
 }
 
 /// Waits until `done()`. If the wait is interrupted, the exception leaves `lock` unlocked.

@@ -24,6 +24,10 @@ _CPU_FLAGS: Options = {
     # It keeps some bfloat16 products for a library that then declines them, and they fail to run.
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
+# XLA's float32 division on a GPU is off by up to two units, so that 41 / 41 is not 1. The flag
+# mends its own kernels, and only XLA_FLAGS can carry it. The pass would hand divisions to Triton.
+_EXACT_DIVISION = "--xla_backend_extra_options=-nvptx-prec-divf32=2"
+_CUDA_FLAGS: Options = {"xla_disable_hlo_passes": "triton-softmax-rewriter"}
 _CPU_PLUGIN = "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"
 _CUDA_PLUGINS = ("xla_plugins/xla_cuda*_pjrt/*.so", "jax_plugins/xla_cuda*/xla_cuda_plugin.so")
 
@@ -82,7 +86,18 @@ def cpu(count: int) -> Platform:
 
 def cuda(requirement: str = "xla-cuda13-pjrt") -> Platform:
     plugin = _required(_installed(*_CUDA_PLUGINS), requirement)
-    return Platform("cuda", plugin, {"preallocate": False})
+    return Platform("cuda", plugin, {"preallocate": False}, XLA_FLAGS | _CUDA_FLAGS)
+
+
+def startup_variables(platform: Platform) -> dict[str, str]:
+    """What a plugin other than libtpu must find in the environment as it starts."""
+    if platform.name == "cpu":  # It would print the count of devices that it was asked for.
+        return {"TF_CPP_MIN_LOG_LEVEL": os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1")}
+    if platform.name != "cuda":
+        return {}
+    given = os.environ.get("XLA_FLAGS", "").strip()
+    names_a_file = given and not given.startswith("--")
+    return {"XLA_FLAGS": f"{_EXACT_DIVISION} {Path(given).read_text() if names_a_file else given}"}
 
 
 def name() -> str:

@@ -1,7 +1,6 @@
 """Opens the plugin, which the first tensor on the device causes."""
 
 import atexit
-import contextlib
 import functools
 import logging
 import os
@@ -51,11 +50,6 @@ def _compiler_settings(
     )
 
 
-def _without_notices() -> contextlib.AbstractContextManager[None]:
-    """The CPU plugin would print the count of devices that it was asked for."""
-    return temporarily({"TF_CPP_MIN_LOG_LEVEL": os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1")})
-
-
 def _load(platform: _platforms.Platform, dry_run: bool) -> None:
     _C.start_autograd_threads()
     compiler = _compiler_settings(platform, _settings.dump_directory(), dry_run)
@@ -75,7 +69,8 @@ def open_runtime(dry_run: bool = False) -> None:
         platform = _platforms.choose()
         if _settings.device_count() > 1 and platform.name not in ("cpu", "plugin"):
             raise ValueError(f"TORUS_CPU_DEVICES is set, but the platform is {platform.name}")
-        with _libtpu.starting() if platform.name == "tpu" else _without_notices():
+        variables = _platforms.startup_variables(platform)
+        with _libtpu.starting() if platform.name == "tpu" else temporarily(variables):
             _load(platform, dry_run)
         _C.set_hardware("tpu" if _platforms.rehearsed_generation else platform.name)
         atexit.register(_C.stop_at_exit)

@@ -150,6 +150,7 @@ def _open(target: Target) -> tuple[_platforms.Platform, _C.TargetCompiler]:
         shape = target.topology if target.chips > 1 else "2x2x1"[: 2 * len(target.shape) - 1]
         topology = f"{'tpu7x' if target.generation == 'v7' else target.generation}:{shape}"
         options = {"chip_config_name": "megacore"} if target.generation in ("v4", "v5p") else {}
+    os.environ.update(_platforms.startup_variables(platform))
     plugin = os.fsencode(platform.plugin)
     return platform, _C.TargetCompiler(plugin, topology, options, platform.xla_flags)
 
