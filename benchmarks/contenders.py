@@ -54,11 +54,15 @@ def everyone() -> dict[str, Contender]:
         "XLA eager": peer("torch_steps.torch_xla", eager=True),
         "torchax": peer("torchax_steps.step"),
         "JAX": peer("jax_steps.step"),
-        "JAX, same XLA": peer(
+        "JAX, same XLA": Contender(
             "jax_steps.step",
-            plugin=str(platform.plugin),
-            client_options=platform.client_options,
-            xla_flags=flags,
+            {
+                "plugin": str(platform.plugin),
+                "client_options": platform.client_options,
+                "xla_flags": flags,
+            },
+            str(PEERS_PYTHON),
+            peers | _platforms.startup_variables(platform),
         ),
         "Torus's programs": Contender("torch_steps.torus_launches", environment=ours),
         "compiled programs": Contender(

@@ -14,6 +14,7 @@ import psutil
 from benchmarks.child import Caps, Child, Failure
 from benchmarks.contenders import Contender
 from torch_torus import _targets, _tpu_compiler
+from torch_torus._environment import temporarily
 
 FLOAT32_TOLERANCE = 1e-3
 BFLOAT16_TOLERANCE = 2**-7
@@ -195,9 +196,10 @@ def endurance(entries: dict[str, Entry], conditions: Conditions) -> Figures:
 
 def _estimate(launches: list[tuple[str, int]], target: str) -> Figure:
     texts = list(dict.fromkeys(text for text, _ in launches))
-    found = _tpu_compiler.compile_all(
-        list(map(_tpu_compiler.Source, texts)), _targets.parse(target)
-    )
+    # XLA counts nothing for a product that it leaves to cuBLAS.
+    with temporarily({"XLA_FLAGS": "--xla_gpu_enable_triton_gemm=true"}):
+        sources = list(map(_tpu_compiler.Source, texts))
+        found = _tpu_compiler.compile_all(sources, _targets.parse(target))
     if refusals := [verdict.refusal for verdict in found if verdict.refusal]:
         return Figure(failure=refusals[0])
     verdicts = dict(zip(texts, found, strict=True))

@@ -1,5 +1,6 @@
 #include "aten/backend.h"
 
+#include <ATen/Context.h>
 #include <c10/util/Exception.h>
 
 #include <set>
@@ -30,6 +31,8 @@ void open(engine::Settings settings) {
   require(the_runtime == nullptr, "the TPU runtime is already open");
   settings.device_count = switches().own_device.load() ? 1 : switches().device_count.load();
   the_runtime = new engine::Runtime(std::move(settings));
+  // Until then PyTorch does not ask us whether memory is pinned.
+  at::globalContext().lazyInitDevice(kDeviceType);
 }
 
 engine::Runtime* open_runtime_or_null() {

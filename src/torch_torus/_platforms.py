@@ -24,10 +24,15 @@ _CPU_FLAGS: Options = {
     # It keeps some bfloat16 products for a library that then declines them, and they fail to run.
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
-# XLA's float32 division on a GPU is off by up to two units, so that 41 / 41 is not 1. The flag
-# mends its own kernels, and only XLA_FLAGS can carry it. The pass would hand divisions to Triton.
-_EXACT_DIVISION = "--xla_backend_extra_options=-nvptx-prec-divf32=2"
-_CUDA_FLAGS: Options = {"xla_disable_hlo_passes": "triton-softmax-rewriter"}
+# Not compile options, since the first can be given only in XLA_FLAGS.
+_CUDA_FLAGS = [
+    # A float32 quotient would be off by up to two units, and the mean of ones would not be one.
+    "--xla_backend_extra_options=-nvptx-prec-divf32=2",
+    # It hands divisions to Triton, which takes no notice of that.
+    "--xla_disable_hlo_passes=triton-softmax-rewriter",
+    # Tuning a kernel for each product takes minutes on a first step. cuBLAS has them ready.
+    "--xla_gpu_enable_triton_gemm=false",
+]
 _CPU_PLUGIN = "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"
 _CUDA_PLUGINS = ("xla_plugins/xla_cuda*_pjrt/*.so", "jax_plugins/xla_cuda*/xla_cuda_plugin.so")
 
@@ -86,18 +91,18 @@ def cpu(count: int) -> Platform:
 
 def cuda(requirement: str = "xla-cuda13-pjrt") -> Platform:
     plugin = _required(_installed(*_CUDA_PLUGINS), requirement)
-    return Platform("cuda", plugin, {"preallocate": False}, XLA_FLAGS | _CUDA_FLAGS)
+    return Platform("cuda", plugin, {"preallocate": False})
 
 
 def startup_variables(platform: Platform) -> dict[str, str]:
     """What a plugin other than libtpu must find in the environment as it starts."""
-    if platform.name == "cpu":  # It would print the count of devices that it was asked for.
-        return {"TF_CPP_MIN_LOG_LEVEL": os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1")}
+    without_notices = {"TF_CPP_MIN_LOG_LEVEL": os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1")}
     if platform.name != "cuda":
-        return {}
+        return without_notices if platform.name == "cpu" else {}
     given = os.environ.get("XLA_FLAGS", "").strip()
-    names_a_file = given and not given.startswith("--")
-    return {"XLA_FLAGS": f"{_EXACT_DIVISION} {Path(given).read_text() if names_a_file else given}"}
+    if given and not given.startswith("--"):  # XLA takes that for the name of a file.
+        given = Path(given).read_text()
+    return without_notices | {"XLA_FLAGS": " ".join([*_CUDA_FLAGS, given])}
 
 
 def name() -> str:
