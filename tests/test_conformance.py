@@ -6,6 +6,8 @@ import pytest
 from conformance import cases, expectations
 
 ALWAYS = {"float32", "errors", "foreach", "fused"}
+# Only its last samples show its exception, and those before them take minutes.
+LEFT_TO_THE_SWEEP = "op/linalg.pinv.singular/"
 
 
 def fixed_sample():
@@ -14,6 +16,8 @@ def fixed_sample():
     Then one in 32 of the padded and compiled cases.
     """
     for case in cases.every_case():
+        if case.startswith(LEFT_TO_THE_SWEEP):
+            continue
         if case.rpartition("/")[2] in ALWAYS or zlib.crc32(case.encode()) % 20 == 0:
             yield case
     yield from (

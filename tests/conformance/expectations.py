@@ -1,5 +1,6 @@
 """What each case should do: match natively, unless `exceptions.toml` says otherwise."""
 
+import os
 import tomllib
 from pathlib import Path
 
@@ -16,7 +17,9 @@ def exception_for(case):
     prefix, name, _ = case.split("/")
     if prefix == "rewritten":
         case = f"op/{name}/float32"
-    return next((exception for exception in EXCEPTIONS if covers(exception, case)), None)
+    platform = os.environ.get("TORUS_PLATFORM", "cpu")
+    here = (each for each in EXCEPTIONS if each.get("platform", platform) == platform)
+    return next((exception for exception in here if covers(exception, case)), None)
 
 
 def surprise(outcome):
