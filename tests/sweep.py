@@ -11,10 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 # Most of a long test's time goes to compiling programs that run once. These flags turn off the
 # code generator's optimizations, and leave XLA's passes on.
 QUICK_COMPILES = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
-if (
-    os.environ.get("TORUS_PLATFORM") == "cuda"
-):  # That plugin aborts on a flag that it does not know.
-    QUICK_COMPILES = ""
+if os.environ.get("TORUS_PLATFORM") == "cuda":
+    QUICK_COMPILES = ""  # That plugin aborts on a flag that it does not know.
 # The recipes of every signature add up in a worker's memory.
 CASES_PER_WORKER = 250
 

@@ -1,4 +1,4 @@
-"""Variables that a plugin reads as it starts, and that no child process should inherit."""
+"""Variables that a plugin or a child reads as it starts, and that nothing later should see."""
 
 import contextlib
 import os

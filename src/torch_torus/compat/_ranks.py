@@ -12,6 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from torch_torus import _C, _platforms, _worker
+from torch_torus._environment import temporarily
 
 
 def _number(name: str, default: int) -> int:
@@ -136,19 +137,17 @@ def spawn(
     if start_method not in ("spawn", "fork"):
         raise ValueError(f'start_method must be "spawn" or "fork", but is {start_method!r}.')
 
-    before, processes = dict(os.environ), []
+    processes = []
     try:
         for place in _places(count):
-            os.environ.update(place)  # A child imports torch before any code of ours runs there.
             arguments = place, fn, int(place["RANK"]), *args
             context: Any = multiprocessing.get_context(start_method)
             process = context.Process(target=_as_rank, args=arguments, daemon=daemon)
-            process.start()
+            with temporarily(place):  # A child imports torch before any code of ours runs there.
+                process.start()
             processes.append(process)
         _await(processes)
     finally:
-        os.environ.clear()
-        os.environ.update(before)
         for process in processes:
             process.kill()
             process.join()
