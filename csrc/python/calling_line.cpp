@@ -9,11 +9,14 @@
 #include "python/interpreter.h"
 
 // The layout of frames is private to each version of Python. Later ones take the GIL for each op.
-#define TORUS_KNOWS_FRAMES (PY_VERSION_HEX < 0x030E0000)
+#define TORUS_KNOWS_FRAMES (PY_VERSION_HEX < 0x03100000)
 
 #if TORUS_KNOWS_FRAMES
 #define Py_BUILD_CORE  // NOLINT(readability-identifier-naming)
 #include <internal/pycore_frame.h>
+#if PY_VERSION_HEX >= 0x030E0000
+#include <internal/pycore_interpframe.h>
+#endif
 #undef Py_BUILD_CORE
 #endif
 
@@ -80,11 +83,11 @@ Code& code_of(PyObject* object) {
 _PyInterpreterFrame* innermost_frame(const PyThreadState& thread) {
   return thread.cframe->current_frame;
 }
-const void* code_in(const _PyInterpreterFrame& frame) { return frame.f_code; }
+const void* code_in(_PyInterpreterFrame& frame) { return frame.f_code; }
 const void* instruction_in(const _PyInterpreterFrame& frame) { return frame.prev_instr; }
 #else
 _PyInterpreterFrame* innermost_frame(const PyThreadState& thread) { return thread.current_frame; }
-const void* code_in(const _PyInterpreterFrame& frame) { return frame.f_executable; }
+const void* code_in(_PyInterpreterFrame& frame) { return _PyFrame_GetCode(&frame); }
 const void* instruction_in(const _PyInterpreterFrame& frame) { return frame.instr_ptr; }
 #endif
 
