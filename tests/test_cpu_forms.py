@@ -47,12 +47,12 @@ def test_a_long_maximum_keeps_a_nan(place):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
-@pytest.mark.parametrize("rows", [2, 64])
-def test_a_linear_layer_on_few_rows(rows, dtype):
+@pytest.mark.parametrize(("rows", "width"), [(1, 4096), (2, 130), (16, 130), (64, 130)])
+def test_a_linear_layer_on_few_rows(rows, width, dtype):
     def program(device):
         x, weight, bias = (
             torch.randint(-2, 3, shape).to(device, dtype)
-            for shape in ((rows, 130), (300, 130), (300,))
+            for shape in ((rows, width), (300, width), (300,))
         )
         first = F.linear(x, weight, bias).cpu()
         return first, F.linear(x, weight.neg_())
@@ -76,8 +76,32 @@ def test_a_large_convolution_sums_in_float32(dtype):
     torch.testing.assert_close(results("tpu", dtype), expected, check_device=False, rtol=0, atol=0)
 
 
-def test_writing_rows_of_bfloat16_widens_nothing_else(tmp_path):
+def compiled_text(script, folder):
     run_python(
+        script, TORUS_CACHE_SIZE="0", TORUS_PLATFORM="cpu", XLA_FLAGS=f"--xla_dump_to={folder}"
+    )
+    return "".join(path.read_text() for path in folder.glob("*after_optimizations.txt"))
+
+
+def test_a_linear_layer_on_few_rows_makes_no_copy_of_its_weights(tmp_path):
+    text = compiled_text(
+        """
+        import torch
+        torch.tpu.dynamic_shapes = False
+        for dtype in (torch.float32, torch.bfloat16):
+            for rows, width in (1, 4095), (1, 4096), (2, 576), (16, 4096):
+                x, weight = (torch.ones(n, width, dtype=dtype).to("tpu") for n in (rows, 300))
+                assert torch.nn.functional.linear(x, weight)[0, 0].item() >= width
+        """,
+        tmp_path,
+    )
+    entries = "".join(re.findall(r"^ENTRY .*?^}", text, re.MULTILINE | re.DOTALL))
+    large = re.findall(r"= \w+\[(?:300,\d{3,}|\d{3,},300)\]\S* ([\w-]+)", entries)
+    assert set(large) - {"bitcast", "opt-barrier"} == {"parameter"}
+
+
+def test_writing_rows_of_bfloat16_widens_nothing_else(tmp_path):
+    text = compiled_text(
         """
         import torch
         table, rows = torch.ones(5000, 64).bfloat16().to("tpu"), torch.tensor([3, 900]).to("tpu")
@@ -87,11 +111,8 @@ def test_writing_rows_of_bfloat16_widens_nothing_else(tmp_path):
         table.index_add_(0, rows, new)
         assert table.cpu()[[2, 3, 5, 900], 0].tolist() == [1, 4, 2, 4]
         """,
-        TORUS_CACHE_SIZE="0",
-        TORUS_PLATFORM="cpu",
-        XLA_FLAGS=f"--xla_dump_to={tmp_path}",
+        tmp_path,
     )
-    text = "".join(path.read_text() for path in tmp_path.glob("*after_optimizations.txt"))
     assert set(re.findall(r"(\w+)\[5000,64\]", text)) == {"bf16"}
 
 

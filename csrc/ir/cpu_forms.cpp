@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/math.h"
+#include "ir/reduce.h"
 #include "ir/rewrite.h"
 #include "ir/shape.h"
 
@@ -109,19 +110,39 @@ Values convolution_apart(const Node& node, Value image, Value kernel) {
                   result.dtype)};
 }
 
+// The library would first copy the weights, and widen them if they are bfloat16.
+bool is_faster_as_sums(Value rows) {
+  if (rows.dtype() == DType::kBF16) return rows.dim(0) <= 16;
+  return rows.dtype() == DType::kF32 && rows.dim(0) <= 4 && rows.dim(1) <= 2048;
+}
+
+Value product_as_sums(Value weights, Value rows) {
+  const Dims dims{weights.dim(0), rows.dim(0), rows.dim(1)};
+  const auto spread = [&](Value x, const Dims& axes) {
+    return broadcast(convert(kept_apart(x), DType::kF32), dims, axes);
+  };
+  return sum(spread(weights, {0, 2}) * spread(rows, {1, 2}), {2});
+}
+
 // The library copies the right operand into a layout of its own, slowly if that is transposed.
 // With few rows on the left, the copy would be most of the work.
 Values product_from_the_left(const Node& node, Value left, Value right) {
   constexpr int64_t kMostRows = 64;
   constexpr int64_t kFewestWeights = 1 << 15;
-  if (right.node().prim != Prim::kTranspose || left.rank() != 2 || left.dim(0) == 1 ||
-      left.dim(0) > kMostRows || right.elements() < kFewestWeights) {
+  constexpr int64_t kLongestFusedRow = 4095;  // For one such row, XLA makes a good loop itself.
+  if (right.node().prim != Prim::kTranspose || left.rank() != 2 || left.dim(0) > kMostRows ||
+      right.elements() < kFewestWeights || (left.dim(0) == 1 && left.dim(1) <= kLongestFusedRow)) {
     return {};
   }
-  const Value product = left.builder().add(
-      Prim::kDot, Type{node.types[0].dtype, {right.dim(1), left.dim(0)}}, {right.operand(0), left},
-      "dot_dimension_numbers = #stablehlo.dot<lhs_contracting_dimensions = [1], "
-      "rhs_contracting_dimensions = [1]>");
+  const Value weights = right.operand(0);
+  const Type type{node.types[0].dtype, {weights.dim(0), left.dim(0)}};
+  const Value product =
+      is_faster_as_sums(left)
+          ? convert(product_as_sums(weights, left), type.dtype)
+          : left.builder().add(
+                Prim::kDot, type, {weights, left},
+                "dot_dimension_numbers = #stablehlo.dot<lhs_contracting_dimensions = [1], "
+                "rhs_contracting_dimensions = [1]>");
   return {transpose(kept_apart(product), {1, 0})};
 }
 
