@@ -7,7 +7,7 @@ TPU_COMPILER_CHECKS := \
     $(addprefix tpu-compiler-,tests models plans conformance conformance-compile bench)
 LONG_CHECKS := conformance conformance-compile conformance-cuda \
     $(addprefix test-,scalars slice-writes aliasing stand-in \
-    growth models libraries distributed training plans manifests sanitizers without-unity packaging)
+    growth models libraries cuda-libraries distributed training plans manifests sanitizers without-unity packaging)
 ON_STAND_IN := PYTHONPATH=tests python -m stand_in
 ENGINE_TESTS := caught_errors changing_sizes compile control_flow device errors modes random \
     recompiles same_bits saving tapes threads tpu_forms views
@@ -16,7 +16,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 .PHONY: build demo test test-models conformance conformance-compile architectures test-aliasing \
     test-sanitizers test-packaging test-plans test-xla test-libraries test-growth \
     test-slice-writes test-scalars test-distributed test-titan test-training test-manifests \
-    test-long test-without-unity test-programs test-stand-in conformance-cuda bench-stand-in \
+    test-cuda-libraries test-cuda-programs test-long test-without-unity test-programs test-stand-in conformance-cuda bench-stand-in \
     test-tpu-compiler $(TPU_COMPILER_CHECKS) require-libtpu \
     bench bench-embeddings bench-distributed lint lint-python lint-cpp format clean
 
@@ -119,6 +119,16 @@ test-libraries: build $(VENV)/.dev-installed
 	$(VENV)/bin/pytest -q tests/test_libraries.py tests/test_cpu_programs.py \
 	    tests/serving/check_server.py --full-size
 
+# The libraries, when they believe in a GPU.
+test-cuda-libraries: build $(VENV)/.dev-installed
+	TORUS_FALLBACK=error HF_HUB_OFFLINE=1 $(VENV)/bin/torus run --cuda -m pytest -q \
+	    tests/cuda_scripts/check_libraries.py
+
+# Public scripts for CUDA, unedited. CHECKOUTS is a folder that has them, or is to get them.
+test-cuda-programs: build $(VENV)/.dev-installed build/cuda-programs/.installed
+	CHECKOUTS="$(abspath $(or $(CHECKOUTS),build/checkouts))" build/cuda-programs/bin/python \
+	    -m pytest -q tests/cuda_scripts/check_public.py $(ARGS)
+
 test-distributed: build $(VENV)/.dev-installed
 	$(VENV)/bin/pytest -q tests/test_distributed.py --full-size
 
@@ -167,7 +177,8 @@ tpu-compiler-bench: build/peers/.installed
 	$(VENV)/bin/python -m benchmarks --tpu-compiler --folder build/bench-tpu-compiler
 
 # Each sees the packages of $(VENV), behind its own.
-build/titan/.installed build/cloud/.installed: build/%/.installed: requirements/%.txt
+build/titan/.installed build/cloud/.installed build/cuda-programs/.installed: \
+    build/%/.installed: requirements/%.txt
 	$(PYTHON) -m venv $(@D)
 	$(VENV)/bin/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 	    > $$(echo $(@D)/lib/*/site-packages)/development.pth

@@ -71,7 +71,9 @@ const at::Generator& default_generator(c10::DeviceIndex device) {
     }
     return all;
   }());
-  return generators[static_cast<uint8_t>(resolve_device(device))];
+  const auto index = static_cast<uint8_t>(resolve_device(device));
+  // A worker may be seeded before it learns which index is its own.
+  return generators[switches().own_device.load() ? 0 : index];
 }
 
 at::Generator new_generator(c10::DeviceIndex device) {

@@ -11,9 +11,20 @@ namespace torus::aten {
 namespace {
 
 std::atomic<ir::Precision> precision_if_unset = ir::Precision::kHighest;
+std::atomic<bool> follows_cudnn = false;
 
 at::Float32Precision matmul_setting(at::Float32Backend backend) {
   return at::globalContext().float32Precision(backend, at::Float32Op::MATMUL);
+}
+
+ir::Precision convolution_precision() {
+  const ir::Precision of_matmuls = chosen_precision();
+  if (!follows_cudnn || switches().precision.load() || of_matmuls == ir::Precision::kDefault) {
+    return of_matmuls;
+  }
+  const auto setting =
+      at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV);
+  return setting == at::Float32Precision::TF32 ? ir::Precision::kHigh : ir::Precision::kHighest;
 }
 
 }  // namespace
@@ -33,9 +44,11 @@ ir::Precision chosen_precision() {
 
 void set_precision_if_unset(ir::Precision level) { precision_if_unset = level; }
 
-ir::Precision float32_precision() {
+void let_cudnn_set_precision() { follows_cudnn = true; }
+
+ir::Precision float32_precision(bool of_convolution) {
   using enum ir::Precision;
-  const ir::Precision chosen = chosen_precision();
+  const ir::Precision chosen = of_convolution ? convolution_precision() : chosen_precision();
   if (chosen == kHighest || !switches().emulate_precision) return chosen;
   return chosen == kDefault ? kEmulatedDefault : kEmulatedHigh;
 }

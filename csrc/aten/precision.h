@@ -9,7 +9,10 @@ ir::Precision chosen_precision();
 /// The level for as long as PyTorch's setting is untouched. At first it is the highest.
 void set_precision_if_unset(ir::Precision level);
 
+/// From now on convolutions follow cuDNN's switch for TF32, and not that of matmuls.
+void let_cudnn_set_precision();
+
 /// The chosen level, or its emulation.
-ir::Precision float32_precision();
+ir::Precision float32_precision(bool of_convolution);
 
 }  // namespace torus::aten

@@ -119,14 +119,19 @@ size_t Signature::KeyHash::operator()(const Key& key) const {
   return mix(0, state);
 }
 
-uint64_t Signature::settings() { return settings_with(float32_precision()); }
+uint64_t Signature::settings() {
+  return settings_with(float32_precision(/*of_convolution=*/false)) << 8 |
+         static_cast<uint64_t>(float32_precision(/*of_convolution=*/true));
+}
 
 Signature::Signature(const Binding& binding, c10::ArrayRef<c10::IValue> arguments)
     : binding_(binding),
       arguments_(arguments),
       origin_(Origin::current()),
       check_nans_(switches().mode == engine::Mode::kDebug && switches().check_nans) {
-  if (binding.lowering.uses_precision) precision_ = float32_precision();
+  if (binding.lowering.uses_precision) {
+    precision_ = float32_precision(binding.lowering.is_convolution);
+  }
   key_.push_back(settings_with(precision_));
   // What changes is learned for each line, so each line has recipes of its own.
   const CompiledCall* compiled = CompiledCall::current();

@@ -56,6 +56,7 @@ struct Lowering {
 
   bool takes_complex = false;
   bool uses_precision = false;
+  bool is_convolution = false;
   bool has_own_kernel = false;
   bool allows_overlap = false;
   bool out_sets_dtype = false;
@@ -73,6 +74,8 @@ struct Lowering {
   Lowering& complex() { return set(takes_complex); }
   /// The float32 matmul precision is part of the signature.
   Lowering& contraction() { return set(uses_precision); }
+  /// As `contraction`, with the precision of convolutions.
+  Lowering& convolution() { return set(is_convolution).contraction(); }
   /// The aten layer has a kernel of its own in front of it.
   Lowering& wrapped() { return set(has_own_kernel); }
   /// It may write to a tensor whose elements overlap.

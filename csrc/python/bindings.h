@@ -8,6 +8,7 @@ namespace torus::python {
 using WithoutGil = pybind11::call_guard<pybind11::gil_scoped_release>;
 
 void bind_compile(pybind11::module_& m);
+void bind_cuda_name(pybind11::module_& m);
 void bind_distributed(pybind11::module_& m);
 void bind_reports(pybind11::module_& m);
 void bind_planning(pybind11::module_& m);

@@ -191,5 +191,6 @@ PYBIND11_MODULE(_C, m) {
   python::bind_switches(m);
   python::bind_planning(m);
   python::bind_compile(m);
+  python::bind_cuda_name(m);
   python::bind_distributed(m);
 }

@@ -11,7 +11,8 @@ from _torus_startup import hardware
 
 def wanted() -> bool:
     """A process has one accelerator, and we would displace a GPU that the user meant to use."""
-    return bool(os.environ.get("TORUS_PLATFORM") or not hardware.has_gpu() or hardware.find_chips())
+    is_asked_for = os.environ.get("TORUS_PLATFORM") or os.environ.get("TORUS_CUDA") == "1"
+    return bool(is_asked_for or not hardware.has_gpu() or hardware.find_chips())
 
 
 def autoload() -> None:

@@ -58,6 +58,7 @@ def _register() -> None:
         _process_group,
         _safetensors,
         _settings,
+        compat,
         tpu,
     )
 
@@ -67,6 +68,7 @@ def _register() -> None:
     torch.utils.rename_privateuse1_backend("tpu")
     torch._register_device_module("tpu", tpu)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    sys.modules["torch.tpu.amp"] = tpu.amp
     sys.modules["torch.tpu.memory"] = tpu.memory
     sys.modules["torch.tpu.random"] = tpu.random
     sys.modules["torch.tpu.distributed"] = tpu.distributed
@@ -75,3 +77,5 @@ def _register() -> None:
     _default_compiler.install()
     _integrations.install()
     _google_name.install()
+    if _settings.answers_to_cuda():
+        compat.enable_cuda()

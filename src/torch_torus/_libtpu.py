@@ -5,6 +5,9 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
+
 from _torus_startup import hardware
 from _torus_startup.hardware import Chip
 from torch_torus._chips import SPECIFICATIONS
@@ -18,6 +21,13 @@ _FLAGS_WITH_PEERS = {
         "--slicebuilder_use_insecure_grpc=true --undefok=slicebuilder_use_insecure_grpc"
     )
 }
+
+has_started_alone = False
+"""Whether libtpu was started with no word of other ranks, which it then cannot join."""
+
+
+def _has_peers(environ: Mapping[str, str]) -> bool:
+    return environ.get("WORLD_SIZE", "1") not in ("", "1") and "RANK" in environ
 
 
 def _device_index(chips: list[Chip], environ: Mapping[str, str]) -> str:
@@ -40,7 +50,7 @@ def flags(environ: Mapping[str, str], has_peers: bool) -> str:
 
 def startup_variables(chips: list[Chip], environ: Mapping[str, str]) -> dict[str, str]:
     """What to add to `environ` so that libtpu takes one device, and joins the other ranks."""
-    has_peers = environ.get("WORLD_SIZE", "1") not in ("", "1") and "RANK" in environ
+    has_peers = _has_peers(environ)
     variables = {
         "ALLOW_MULTIPLE_LIBTPU_LOAD": environ.get("ALLOW_MULTIPLE_LIBTPU_LOAD", "1"),
         "LIBTPU_INIT_ARGS": flags(environ, has_peers),
@@ -130,16 +140,26 @@ def explain(error: Exception) -> str:
     return f"libtpu could not start the TPU: {error}\nIts logs are in /tmp/tpu_logs."
 
 
+def _place_without_launcher() -> dict[str, str]:
+    """A worker that a script has started itself tells its place only to PyTorch."""
+    place = {"LOCAL_RANK": str(torch.accelerator.current_device_index())}
+    if dist.is_initialized():
+        place |= {"RANK": str(dist.get_rank()), "WORLD_SIZE": str(dist.get_world_size())}
+    return place
+
+
 @contextlib.contextmanager
 def starting() -> Iterator[None]:
     """Sets the variables that libtpu reads as it starts. Raises if no device can be had.
 
     They are then taken back, or a child process or a second try would take them for a launcher's.
     """
-    chips = hardware.find_chips()
+    global has_started_alone
+    chips, environ = hardware.find_chips(), _place_without_launcher() | dict(os.environ)
     _require_a_free_device(chips)
-    with temporarily(startup_variables(chips, os.environ)):
+    with temporarily(startup_variables(chips, environ)):
         try:
             yield
         except RuntimeError as error:
             raise RuntimeError(explain(error)) from None
+    has_started_alone = not _has_peers(environ) and "TPU_PROCESS_BOUNDS" not in environ

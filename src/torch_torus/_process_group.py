@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
-from torch_torus import _C, _imports, _platforms, _settings
+from torch_torus import _C, _imports, _libtpu, _platforms, _settings
 
 _NAMES = ("tpu_dist", "tpu")
 _PROCESS = uuid.uuid4().hex
@@ -53,6 +53,11 @@ def _connect(store: Any, rank: int, members: list[int], timeout: timedelta) -> A
     world = None if is_world else _world()
     if is_rehearsed:
         return _C.rehearsed_process_group(rank, members, is_world, world)
+    if size > 1 and _libtpu.has_started_alone:
+        raise RuntimeError(
+            "This process opened its TPU before it knew of the other ranks, and cannot join them. "
+            "Call init_process_group before anything uses the device, or start it with torchrun."
+        )
     connected = _are_connected(store, rank, size)
 
     def new_gloo(name: str) -> Any:
@@ -103,9 +108,13 @@ def _adapt_dtensor(_: object) -> None:
     _dtensor_attention.install()
 
 
+def register(name: str) -> None:
+    dist.Backend.register_backend(name, _create, extended_api=True, devices=["tpu", "cpu"])
+
+
 def install() -> None:
     _leave_other_backends_unbound()
     _imports.after("torch.distributed.tensor", _adapt_dtensor)
     _imports.after("torch.distributed.fsdp", lambda _: _C.register_fsdp_kernels())
     for name in _NAMES:
-        dist.Backend.register_backend(name, _create, extended_api=True, devices=["tpu", "cpu"])
+        register(name)

@@ -20,6 +20,7 @@ is_audited = False
 @functools.cache
 def apply_environment() -> None:
     """Sets the switches from their variables, once, before code reads or changes them."""
+    _settings.check_cuda_switch()
     mode, check_nans = _settings.eager_mode(), _settings.check_nans()
     _C.set_allow_fallback(_settings.allow_fallback())
     _C.set_emulate_precision(_settings.emulate_precision())

@@ -2,7 +2,6 @@
 
 import runpy
 import sys
-import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,4 +32,4 @@ def print_failure(error: BaseException) -> None:
     ours = str(Path(__file__).parent), "<frozen runpy>"
     while frames is not None and frames.tb_frame.f_code.co_filename.startswith(ours):
         frames = frames.tb_next
-    traceback.print_exception(type(error), error, frames)
+    sys.excepthook(type(error), error.with_traceback(frames), frames)

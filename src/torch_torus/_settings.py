@@ -45,6 +45,15 @@ def dynamic_shapes() -> bool:
     return _choice("TORUS_DYNAMIC_SHAPES", ("0", "1"), "1") == "1"
 
 
+def answers_to_cuda() -> bool:
+    """It is read at import, so it is `check_cuda_switch` that refuses a bad value."""
+    return _get("TORUS_CUDA") == "1"
+
+
+def check_cuda_switch() -> None:
+    _choice("TORUS_CUDA", ("0", "1"), "0")
+
+
 def allow_fallback() -> bool:
     return _choice("TORUS_FALLBACK", ("warn", "error"), "warn") == "warn"
 

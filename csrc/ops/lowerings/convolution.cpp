@@ -117,9 +117,9 @@ Values convolution_backward(Call& call, Value grad, Value input, Value weight,
 
 TORUS_LOWERINGS(ops) {
   ops.add("convolution convolution_overrideable", convolution)
-      .contraction()
+      .convolution()
       .channels_last_like({0, 1});
-  ops.add("convolution_backward", convolution_backward).contraction().channels_last_like({1, 2});
+  ops.add("convolution_backward", convolution_backward).convolution().channels_last_like({1, 2});
 }
 
 }  // namespace

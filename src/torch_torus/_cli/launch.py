@@ -40,7 +40,7 @@ def _environ(arguments: argparse.Namespace) -> dict[str, str]:
             raise ValueError("--env takes NAME=VALUE, and --secret takes a NAME alone.")
         if name in environ and _SECRET.search(name):
             raise ValueError(f"--env would show the value of {name}. Use --secret {name}.")
-    return environ
+    return environ | {"TORUS_CUDA": "1"} if arguments.cuda else environ
 
 
 def _fits(script: Script, target: str) -> bool:

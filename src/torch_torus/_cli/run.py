@@ -10,6 +10,7 @@ from torch_torus.tpu._report import report
 
 
 def add_script_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cuda", action="store_true", help='let "cuda" mean the device')
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as python -m")
     # As one list, since argparse would drop a "--" that follows the script's name.
     parser.add_argument(
@@ -26,12 +27,18 @@ def script_in(arguments: argparse.Namespace) -> _script.Script:
         raise ValueError("Name a script to run.")
     script = _script.Script(words[0], tuple(words[1:]), arguments.module)
     script.check()
+    if arguments.cuda:
+        os.environ["TORUS_CUDA"] = "1"  # For whichever process runs it.
     return script
 
 
 def _run(arguments: argparse.Namespace) -> int:
     script = script_in(arguments)
     process = os.getpid()
+    if arguments.xla and arguments.cuda:
+        raise ValueError("Give --cuda or --xla, and not both.")
+    if arguments.cuda:
+        compat.enable_cuda()
     if arguments.xla:
         compat.enable_xla()
     _runtime.is_audited = arguments.check

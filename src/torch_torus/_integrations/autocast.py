@@ -7,13 +7,21 @@ from typing import Any
 import torch
 
 _this_thread = threading.local()
+_default = torch.bfloat16
 
 
 def _prepare_this_thread() -> None:
     # Autograd's threads are lent the caller's state, which must stay as it is.
     if not hasattr(_this_thread, "is_prepared") and not torch.is_autocast_enabled("tpu"):
         _this_thread.is_prepared = True
-        torch.set_autocast_dtype("tpu", torch.bfloat16)
+        torch.set_autocast_dtype("tpu", _default)
+
+
+def default_to(dtype: torch.dtype) -> None:
+    """For this thread, and those that are yet to start."""
+    global _default
+    _default = dtype
+    torch.set_autocast_dtype("tpu", dtype)
 
 
 def default_to_bfloat16() -> None:

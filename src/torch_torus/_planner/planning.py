@@ -28,6 +28,9 @@ def _environment(target: Target, under_launcher: bool) -> dict[str, str]:
     environ = {name: value for name, value in os.environ.items() if name not in dropped}
     # A rehearsal's losses are placeholders, and belong in nobody's dashboard.
     environ |= {"TORUS_PLATFORM": "cpu", "WANDB_MODE": "disabled", "TORUS_REHEARSAL": "1"}
+    if "CUDA_VISIBLE_DEVICES" in environ and environ.get("TORUS_CUDA") == "1":
+        named = environ["CUDA_VISIBLE_DEVICES"].split(",")
+        environ["CUDA_VISIBLE_DEVICES"] = ",".join(named[: target.devices // target.hosts])
     if under_launcher:
         places = 0, 0, 0, target.devices, target.devices // target.hosts
         environ |= dict(zip(_TORCHRUN, map(str, places), strict=True))

@@ -1,10 +1,24 @@
-"""Runs programs that were written for PyTorch/XLA."""
+"""Runs programs that were written for CUDA or for PyTorch/XLA."""
 
 import importlib
+import os
 import sys
 from pathlib import Path
 
-__all__ = ["enable_xla"]
+__all__ = ["enable_cuda", "enable_xla"]
+
+
+def enable_cuda() -> None:
+    """Makes "cuda" a name for the device, in this process and in those that it starts.
+
+    Call it before importing the libraries that look for a GPU.
+    """
+    from torch_torus import _activation
+
+    if _activation.problem is not None:
+        raise RuntimeError(f"Torus is off: {_activation.problem}")
+    importlib.import_module("torch_torus.compat._cuda").install()
+    os.environ["TORUS_CUDA"] = "1"
 
 
 def enable_xla() -> None:

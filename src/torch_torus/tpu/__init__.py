@@ -8,9 +8,10 @@ from types import ModuleType
 import torch
 
 from torch_torus import _C
-from torch_torus.tpu import _dynamic, _modes, distributed, memory, random
+from torch_torus.tpu import _dynamic, _modes, amp, distributed, memory, random
 from torch_torus.tpu._counters import reset_stats, stats
 from torch_torus.tpu._devices import (
+    can_device_access_peer,
     current_device,
     device,
     device_count,
@@ -21,6 +22,7 @@ from torch_torus.tpu._devices import (
     is_available,
     is_bf16_supported,
     is_initialized,
+    is_tf32_supported,
     set_device,
     synchronize,
 )
@@ -44,14 +46,20 @@ from torch_torus.tpu.distributed import topology_aware_mesh
 from torch_torus.tpu.memory import (
     empty_cache,
     get_per_process_memory_fraction,
+    ipc_collect,
     max_memory_allocated,
+    max_memory_cached,
     max_memory_reserved,
     mem_get_info,
     memory_allocated,
+    memory_cached,
     memory_reserved,
     memory_stats,
+    memory_stats_as_nested_dict,
     memory_summary,
     reset_accumulated_memory_stats,
+    reset_max_memory_allocated,
+    reset_max_memory_cached,
     reset_peak_memory_stats,
     set_per_process_memory_fraction,
 )
@@ -71,10 +79,13 @@ __all__ = [
     "DeviceLoader",
     "EagerMode",
     "Event",
+    "OutOfMemoryError",
     "Precision",
     "Stream",
     "StreamContext",
     "TpuVersion",
+    "amp",
+    "can_device_access_peer",
     "check_nans",
     "current_device",
     "current_stream",
@@ -97,26 +108,33 @@ __all__ = [
     "get_rng_state_all",
     "init",
     "initial_seed",
+    "ipc_collect",
     "is_available",
     "is_bf16_supported",
     "is_current_stream_capturing",
     "is_initialized",
+    "is_tf32_supported",
     "manual_seed",
     "manual_seed_all",
     "mark_dynamic",
     "max_memory_allocated",
+    "max_memory_cached",
     "max_memory_reserved",
     "mem_get_info",
     "memory",
     "memory_allocated",
+    "memory_cached",
     "memory_reserved",
     "memory_stats",
+    "memory_stats_as_nested_dict",
     "memory_summary",
     "plan",
     "precision",
     "random",
     "report",
     "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
+    "reset_max_memory_cached",
     "reset_peak_memory_stats",
     "reset_stats",
     "seed",
@@ -132,6 +150,8 @@ __all__ = [
     "synchronize",
     "topology_aware_mesh",
 ]
+
+OutOfMemoryError = torch.OutOfMemoryError
 
 eager_mode: EagerMode
 """The current mode. It can be assigned, and applies to the whole process."""

@@ -91,5 +91,15 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
     return True
 
 
+def is_tf32_supported() -> bool:
+    """PyTorch's switch for it chooses three bfloat16 passes, which are more exact."""
+    return True
+
+
+def can_device_access_peer(device: Device, peer_device: Device) -> bool:
+    """Never: no op reads the memory of another device."""
+    return False
+
+
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.bfloat16, torch.float16]

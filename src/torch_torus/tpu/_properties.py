@@ -46,17 +46,16 @@ class DeviceProperties:
 def get_device_properties(device: Device = None) -> DeviceProperties:
     """Opens the device."""
     index = index_of(device)
-    memory = _C.total_memory(index)
+    name, memory = get_device_name(index), _C.total_memory(index)
     if generation := _platforms.generation():
         if _platforms.rehearsed_generation:
             memory = PERFORMANCE[generation].usable_bytes_per_device
-        return DeviceProperties(
-            f"TPU {generation}", TpuVersion(generation), memory, *SPECIFICATIONS[generation]
-        )
-    name = f"XLA {_C.device_kind(index)}"
+        return DeviceProperties(name, TpuVersion(generation), memory, *SPECIFICATIONS[generation])
     return DeviceProperties(name, None, memory, *Specification(1, memory, 0.0, 0, 0))
 
 
 def get_device_name(device: Device = None) -> str:
-    """Such as "TPU v6e", or "XLA cpu" where there is none. Opens the device."""
-    return get_device_properties(device).name
+    """Such as "TPU v6e", or "XLA cpu" where there is none."""
+    index = index_of(device)
+    generation = _platforms.generation()
+    return f"TPU {generation}" if generation else f"XLA {_C.device_kind(index)}"

@@ -4,6 +4,7 @@
 "Reserved" is that, or what the device's buffers take if it is more.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -16,14 +17,20 @@ from torch_torus.tpu._devices import index_of
 __all__ = [
     "empty_cache",
     "get_per_process_memory_fraction",
+    "ipc_collect",
     "max_memory_allocated",
+    "max_memory_cached",
     "max_memory_reserved",
     "mem_get_info",
     "memory_allocated",
+    "memory_cached",
     "memory_reserved",
     "memory_stats",
+    "memory_stats_as_nested_dict",
     "memory_summary",
     "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
+    "reset_max_memory_cached",
     "reset_peak_memory_stats",
     "set_per_process_memory_fraction",
 ]
@@ -32,6 +39,14 @@ __all__ = [
 def memory_stats(device: Device = None) -> dict[str, Any]:
     """The keys of `torch.cuda.memory_stats`. Empty until the device is open."""
     return torch.accelerator.memory_stats(index_of(device))
+
+
+def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in memory_stats(device).items():
+        *path, name = key.split(".")
+        functools.reduce(lambda level, part: level.setdefault(part, {}), path, nested)[name] = value
+    return nested
 
 
 def memory_allocated(device: Device = None) -> int:
@@ -58,6 +73,11 @@ def reset_accumulated_memory_stats(device: Device = None) -> None:
     torch.accelerator.reset_accumulated_memory_stats(index_of(device))
 
 
+# The older names in `torch.cuda`.
+memory_cached, max_memory_cached = memory_reserved, max_memory_reserved
+reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
+
+
 def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
     return (
         f"tpu:{index_of(device)}: {readable(memory_allocated(device))} allocated "
@@ -73,6 +93,10 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 
 def empty_cache() -> None:
     """Has nothing to do: a buffer goes back to the plugin as soon as it is unused."""
+
+
+def ipc_collect() -> None:
+    """Has nothing to do: tensors go to other processes by value."""
 
 
 def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch.types import Device
 
 from torch_torus import _C
-from torch_torus.tpu._devices import device_count, index_of
+from torch_torus.tpu._devices import current_device, device_count, index_of
 
 __all__ = [
     "get_rng_state",
@@ -39,7 +39,8 @@ def set_rng_state(new_state: torch.Tensor, device: Device = "tpu") -> None:
 
 
 def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
-    for index, state in enumerate(new_states):
+    # Under a launcher each index names this rank's device, so its own state goes last.
+    for index, state in sorted(enumerate(new_states), key=lambda each: each[0] == current_device()):
         set_rng_state(state, index)
 
 
