@@ -126,8 +126,8 @@ test-cuda-libraries: build $(VENV)/.dev-installed
 
 # Public scripts for CUDA, unedited. CHECKOUTS is a folder that has them, or is to get them.
 test-cuda-programs: build $(VENV)/.dev-installed build/cuda-programs/.installed
-	CHECKOUTS="$(abspath $(or $(CHECKOUTS),build/checkouts))" build/cuda-programs/bin/python \
-	    -m pytest -q tests/cuda_scripts/check_public.py $(ARGS)
+	CHECKOUTS="$(abspath $(or $(CHECKOUTS),build/checkouts))" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+	    build/cuda-programs/bin/python -m pytest -q tests/cuda_scripts/check_public.py $(ARGS)
 
 test-distributed: build $(VENV)/.dev-installed
 	$(VENV)/bin/pytest -q tests/test_distributed.py --full-size

@@ -46,6 +46,7 @@ def everyone() -> dict[str, Contender]:
         "Torus": torus(),
         "strict": torus(mode="strict"),
         "compiled": torus(compiles=True),
+        "as CUDA": Contender("torch_steps.torus", environment=ours | {"TORUS_CUDA": "1"}),
         "recording": Contender("torch_steps.torus_recording", environment=ours),
         "PyTorch": pytorch(),
         "Inductor": pytorch(compiles=True),

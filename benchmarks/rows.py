@@ -191,6 +191,12 @@ def every_row() -> dict[str, Row]:
             {"Torus": entry("recording", "tiny_llama"), "PyTorch": entry("PyTorch", "tiny_llama")},
             [Target("Torus", "PyTorch", 1.5)],
         ),
+        "dispatch-cuda": Row(
+            "µs an op",
+            partial(measures.steps, count=100),
+            {name: entry(name, "dispatch", 300, ops=300) for name in ("Torus", "as CUDA")},
+            [Target("as CUDA", "Torus", 1.1)],
+        ),
         "more-ops": scaling(
             "µs an op", 50, *(entry("Torus", "dispatch", ops, ops=ops) for ops in (300, 3000))
         ),

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -143,7 +144,8 @@ def explain(error: Exception) -> str:
 def _place_without_launcher() -> dict[str, str]:
     """A worker that a script has started itself tells its place only to PyTorch."""
     place = {"LOCAL_RANK": str(torch.accelerator.current_device_index())}
-    if dist.is_initialized():
+    world: Any = dist.group.WORLD
+    if world is not None and torch.device("tpu") in world._device_types:
         place |= {"RANK": str(dist.get_rank()), "WORLD_SIZE": str(dist.get_world_size())}
     return place
 

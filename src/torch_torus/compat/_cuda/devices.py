@@ -53,11 +53,16 @@ def _has_one_device() -> bool:
     return _settings.device_count() == 1
 
 
+def _offer(count: int, own: int) -> None:
+    _C.set_devices(count, own)
+    torch.cuda.default_generators = tpu.default_generators  # type: ignore[assignment]
+
+
 def set_device(device: Device) -> None:
     """Before the device is opened, this is how a worker says which chip it takes."""
     is_free = _has_one_device() and not _C.is_open() and "LOCAL_RANK" not in os.environ
     if is_free and not (isinstance(device, int) and device < 0):
-        _C.set_devices(tpu.device_count(), index_of(device))
+        _offer(tpu.device_count(), index_of(device))
     tpu.set_device(device)
 
 
@@ -77,13 +82,13 @@ def _offer_visible_devices() -> None:
         return
     named = [each for each in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if each.strip()]
     most = _chips_on_host() if _platforms.is_tpu() else _settings.MAX_CPU_DEVICES
-    _C.set_devices(max(min(len(named), most), tpu.device_count()), tpu.current_device())
+    _offer(max(min(len(named), most), tpu.device_count()), tpu.current_device())
 
 
 def _as_worker(function: Callable[..., object], count: int, index: int, *args: Any) -> None:
     notices.speaks_for_the_job = index == 0
     if _has_one_device() and not _C.is_open() and count <= _settings.MAX_CPU_DEVICES:
-        _C.set_devices(max(count, tpu.device_count()), index)
+        _offer(max(count, tpu.device_count()), index)
     function(index, *args)
 
 

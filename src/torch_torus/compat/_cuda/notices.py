@@ -3,7 +3,6 @@
 import atexit
 import multiprocessing
 import os
-import site
 import sys
 import sysconfig
 import traceback
@@ -21,7 +20,7 @@ speaks_for_the_job: bool | None = None
 def _user_line() -> str:
     """The innermost outside all installed packages, or else outside PyTorch."""
     ours = *_activation.library_folders(), "<frozen"
-    installed = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+    installed = sysconfig.get_path("stdlib"), *(x for x in sys.path if x.endswith("-packages"))
     places = [f"{x.f_code.co_filename}:{line}" for x, line in traceback.walk_stack(sys._getframe())]
     others = [place for place in places if not place.startswith(ours)] or places
     return next((place for place in others if not place.startswith(installed)), others[0])

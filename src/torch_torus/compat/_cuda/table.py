@@ -14,6 +14,7 @@ TOLD_THE_TRUTH = [
     "helion",
     "torchvision.ops",  # It would compile `roi_align`, to be deterministic.
     "transformers.generation.continuous_batching",  # It would capture CUDA graphs.
+    "transformers.integrations.moe",  # It would choose its experts' kernel by a GPU's clocks.
 ]
 """These see "tpu" and no GPU. All other code sees "cuda"."""
 
@@ -36,6 +37,7 @@ REPLACED: dict[str, object] = {
     # Dynamo needs the two to be different objects.
     "torch.cuda:_maybe_exchange_device": lambda index: devices.exchange_device(index),
     # It would fetch kernels for CUDA from the Hub, unasked.
+    "transformers.integrations.hub_kernels:_kernels_enabled": lambda: False,
     "transformers.utils.import_utils:is_kernels_available": lambda *_, **__: False,
 }
 

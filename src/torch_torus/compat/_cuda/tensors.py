@@ -54,6 +54,7 @@ def _tensor_type(given: object) -> _TensorType | None:
 
 def _accept_tensor_types() -> None:
     convert, set_default = Tensor.type, torch.set_default_tensor_type
+    default_kind: _TensorType | None = None
 
     @functools.wraps(convert)
     def converted(self: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -66,9 +67,12 @@ def _accept_tensor_types() -> None:
 
     @functools.wraps(set_default)
     def as_default(t: Any, /) -> None:
+        nonlocal default_kind
         kind = _tensor_type(t)
         set_default(kind.of_cpu if kind else t)
-        torch.set_default_device("tpu" if kind else None)
+        if kind or default_kind:
+            torch.set_default_device("tpu" if kind else None)
+        default_kind = kind
 
     Tensor.type = converted  # type: ignore[method-assign]
     torch.set_default_tensor_type = as_default
