@@ -194,7 +194,7 @@ def every_row() -> dict[str, Row]:
         "dispatch-cuda": Row(
             "µs an op",
             partial(measures.steps, count=100),
-            {name: entry(name, "dispatch", 300, ops=300) for name in ("Torus", "as CUDA")},
+            {name: entry(name, "dispatch", 300) for name in ("Torus", "as CUDA")},
             [Target("as CUDA", "Torus", 1.1)],
         ),
         "more-ops": scaling(

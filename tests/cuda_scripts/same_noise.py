@@ -13,6 +13,11 @@ randn, dropout, multinomial, normal_ = (
     torch.multinomial,
     torch.nn.init.normal_,
 )
+attend = F.scaled_dot_product_attention
+
+
+def without_dropout(query, key, value, attn_mask=None, dropout_p=0.0, *args, **kwargs):
+    return attend(query, key, value, attn_mask, 0.0, *args, **kwargs)
 
 
 def drawn(*sizes, device=None, **options):
@@ -29,8 +34,11 @@ def filled(tensor, *args, **kwargs):
 
 
 torch.randn, F.dropout, torch.nn.init.normal_ = drawn, dropped, filled
+F.scaled_dot_product_attention = without_dropout
 torch.randn_like = lambda x: randn(x.shape).to(x)
 torch.multinomial = lambda x, **options: multinomial(x.cpu(), **options).to(x.device)
+# Some shuffle only on a GPU.
+torch.utils.data.RandomSampler.__iter__ = lambda self: iter(range(len(self)))
 del sys.argv[0]
 sys.path.insert(0, os.path.dirname(sys.argv[0]))
 runpy.run_path(sys.argv[0], run_name="__main__")

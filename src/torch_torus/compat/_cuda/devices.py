@@ -100,7 +100,8 @@ def _number_spawned_workers() -> None:
     def numbered(fn: Any, args: Any = (), nprocs: int = 1, *others: Any, **options: Any) -> Any:
         return start(functools.partial(_as_worker, fn, nprocs), args, nprocs, *others, **options)
 
-    spawning.start_processes = torch.multiprocessing.start_processes = numbered
+    for module in spawning, torch.multiprocessing:
+        vars(module).update(start_processes=numbered)
 
 
 def _keep_data_parallel_to_one_device() -> None:

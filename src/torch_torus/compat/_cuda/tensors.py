@@ -21,9 +21,9 @@ def cuda(
     memory_format: torch.memory_format = torch.preserve_format,
 ) -> Tensor:
     if device is None and self.device.type == "tpu":
-        return self.to(memory_format=memory_format)  # type: ignore[call-overload, no-any-return]
+        return self.to(memory_format=memory_format)
     place = torch.device("tpu", index_of(device))
-    return self.to(place, non_blocking=non_blocking, memory_format=memory_format)  # type: ignore[call-overload, no-any-return]
+    return self.to(place, non_blocking=non_blocking, memory_format=memory_format)
 
 
 class _TensorType(type):
@@ -74,7 +74,7 @@ def _accept_tensor_types() -> None:
             torch.set_default_device("tpu" if kind else None)
         default_kind = kind
 
-    Tensor.type = converted  # type: ignore[method-assign]
+    Tensor.type = converted  # type: ignore[method-assign, assignment]
     torch.set_default_tensor_type = as_default
 
 
@@ -87,7 +87,7 @@ def _restore(storage: Any, location: str) -> Any:
 
 
 def install() -> None:
-    Tensor.cuda = functools.wraps(Tensor.cuda)(cuda)  # type: ignore[method-assign]
+    Tensor.cuda = functools.wraps(Tensor.cuda)(cuda)  # type: ignore[method-assign, assignment]
     _add_tensor_types()
     _accept_tensor_types()
     torch.serialization.register_package(2, lambda _: None, _restore)
