@@ -53,6 +53,7 @@ def test_a_place_is_the_device_wherever_one_goes(place):
 def test_a_script_takes_the_branches_of_a_gpu():
     x = ones(2)
     assert x.is_cuda and nn.Parameter(x).is_cuda and not x.cpu().is_cuda
+    assert nn.utils.rnn.pack_sequence([torch.ones(2)]).cuda().is_cuda
     assert x.device.type == torch.device("cuda").type == "cuda" and x.cpu().device.type == "cpu"
     assert str(x.device) == f"{x.device}" == "cuda:0"
     assert x.device == torch.device("cuda:0") and x.device in {torch.device("cuda", 0)}
@@ -245,6 +246,7 @@ class Branches(nn.Module):
             x.device.type == "cuda",
             self.device.type == "cuda",
             "cuda" in str(x.device),
+            x.type() == "torch.cuda.FloatTensor",
             torch.cuda.is_available(),
             torch.cuda.device_count() == 1,
             torch.cuda.get_device_capability()[0] >= 8,
@@ -265,7 +267,7 @@ def test_compiled_code_takes_the_same_branches(mode):
     with torch.compiler.set_stance("fail_on_recompile"):
         torch.compiler.cudagraph_mark_step_begin()
         taken, made, narrow, wide = compiled(x)
-    assert taken == [True] * 7 and made.is_tpu and made.tolist() == [2, 3]
+    assert taken == [True] * 8 and made.is_tpu and made.tolist() == [2, 3]
     assert (narrow.dtype, wide.dtype) == (torch.bfloat16, torch.float32)
 
 
@@ -292,6 +294,9 @@ def test_the_profilers_cuda_activity_has_the_programs():
     averages = profiler.key_averages()
     assert sum(each.self_device_time_total for each in averages) > 0
     assert "aten::mm" in averages.table(sort_by="cuda_time_total")
+    with torch.autograd.profiler.profile(use_device="cuda") as older:
+        (ones(8, 8) @ ones(8, 8)).cpu()
+    assert sum(each.self_device_time_total for each in older.key_averages()) > 0
 
 
 def saved_from_a_gpu(content):
@@ -361,6 +366,12 @@ def test_what_needs_a_gpu_is_refused_at_its_line(call, remedy):
     with pytest.raises(NotImplementedError, match=f"{re.escape(line)} needs a GPU.*{remedy}"):
         call()
     assert ones(1).item() == 1
+
+
+def test_a_module_of_the_users_may_have_the_name_of_one_for_gpus(tmp_path, monkeypatch):
+    (tmp_path / "apex.py").write_text("actors = 4")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert importlib.import_module("apex").actors == 4
 
 
 def test_packages_of_gpu_kernels_seem_absent():

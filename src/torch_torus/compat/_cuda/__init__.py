@@ -1,6 +1,7 @@
 """Applies the table of CUDA's names."""
 
 import functools
+import importlib.util
 import inspect
 import sys
 from collections.abc import Callable
@@ -55,7 +56,7 @@ def _question(for_scripts: Callable[[], object], truth: object, original: Any) -
 
 def _with_our_device_type(original: Callable[..., Any]) -> Callable[..., Any]:
     names = list(inspect.signature(original).parameters)
-    name = next(each for each in ("device_type", "device", "use_device") if each in names)
+    name = "device_type" if "device_type" in names else "device"
     position = names.index(name)
 
     @functools.wraps(original)
@@ -99,6 +100,13 @@ def _note_setting(name: str) -> None:
     setting.setter = noted
 
 
+def _hide(package: str) -> None:
+    """A module of the user's own may have the same name."""
+    spec = None if package in sys.modules else importlib.util.find_spec(package)
+    if spec is not None and "-packages/" in (spec.origin or ""):
+        sys.modules[package] = None  # type: ignore[assignment]
+
+
 def _apply_table() -> None:
     for name in set(tpu.__all__) & set(vars(torch.cuda)):
         if not isinstance(getattr(tpu, name), ModuleType):
@@ -118,7 +126,7 @@ def _apply_table() -> None:
     for place, words in table.REFUSED_DEEPER.items():
         _replace(place, functools.partial(_refused, *words))
     for package in table.ABSENT:
-        sys.modules.setdefault(package, None)  # type: ignore[arg-type]
+        _hide(package)
 
 
 @functools.cache

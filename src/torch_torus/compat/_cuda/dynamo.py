@@ -22,7 +22,7 @@ def answer_as_in_eager(dynamo: Any) -> None:
     constant, tensor = variables.ConstantVariable, variables.TensorVariable
     function = variables.TorchInGraphFunctionVariable
     attribute, text = constant.tp_getattro_impl, constant.tp_str_impl
-    is_cuda, call = tensor.method_attr_is_cuda, function.call_function
+    is_cuda, method, call = tensor.method_attr_is_cuda, tensor.call_method, function.call_function
 
     @functools.wraps(attribute)
     def attribute_as_seen(self: Any, tx: Any, name: str) -> Any:
@@ -40,6 +40,13 @@ def answer_as_in_eager(dynamo: Any) -> None:
         is_renamed = _is_ours(self.device) and _sees_cuda(tx)
         return constant.create(True) if is_renamed else is_cuda(self, tx)
 
+    @functools.wraps(method)
+    def method_as_seen(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        result = method(self, tx, name, args, kwargs)
+        if name == "type" and isinstance(result, constant) and _sees_cuda(tx):
+            return constant.create(result.value.replace("torch.tpu.", "torch.cuda."))
+        return result
+
     @functools.wraps(call)
     def call_as_seen(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(self.value, FunctionType) and hasattr(self.value, "torus_answer"):
@@ -47,5 +54,6 @@ def answer_as_in_eager(dynamo: Any) -> None:
         return call(self, tx, args, kwargs)
 
     constant.tp_getattro_impl, constant.tp_str_impl = attribute_as_seen, text_as_seen
-    tensor.method_attr_is_cuda, function.call_function = is_cuda_as_seen, call_as_seen
+    tensor.method_attr_is_cuda, tensor.call_method = is_cuda_as_seen, method_as_seen
+    function.call_function = call_as_seen
     dynamo.trace_rules.clear_lru_cache()  # It may have looked up the functions of `torch.cuda`.

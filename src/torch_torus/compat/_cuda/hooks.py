@@ -64,7 +64,20 @@ def _adapt_profiler() -> None:
     )
 
 
+def _adapt_older_profiler() -> None:
+    initialize = torch.autograd.profiler.profile.__init__
+
+    @functools.wraps(initialize)
+    def for_our_device(self: Any, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("use_device") == "cuda":
+            kwargs |= {"use_device": "tpu", "use_kineto": True}
+        initialize(self, *args, **kwargs)
+
+    torch.autograd.profiler.profile.__init__ = for_our_device  # type: ignore[method-assign]
+
+
 def install() -> None:
     _adapt_autocast()
     _adapt_process_groups()
     _adapt_profiler()
+    _adapt_older_profiler()

@@ -44,7 +44,6 @@ REPLACED: dict[str, object] = {
 TAKES_A_DEVICE_TYPE = [
     "torch.amp.autocast_mode:_cast",
     "torch.amp.grad_scaler:GradScaler.__init__",
-    "torch.autograd.profiler:profile.__init__",
     "torch.distributed.device_mesh:DeviceMesh.__init__",
 ]
 """These keep the string, and later compare it with a tensor's."""

@@ -30,10 +30,10 @@ class _TensorType(type):
     of_cpu: Any
     dtype: torch.dtype
 
-    def __call__(cls, *args: Any, device: Device = None) -> Tensor:
+    def __call__(cls, *args: Any, device: Device = None, **kwargs: Any) -> Tensor:
         if len(args) == 1 and isinstance(args[0], Tensor):
             return cuda(args[0].to(cls.dtype), device)
-        return cuda(cls.of_cpu(*args), device)
+        return cuda(cls.of_cpu(*args, **kwargs), device)
 
     def __instancecheck__(cls, x: object) -> bool:
         return isinstance(x, Tensor) and x.device.type == "tpu" and x.dtype == cls.dtype
@@ -88,6 +88,8 @@ def _restore(storage: Any, location: str) -> Any:
 
 def install() -> None:
     Tensor.cuda = functools.wraps(Tensor.cuda)(cuda)  # type: ignore[method-assign, assignment]
+    packed: Any = torch.nn.utils.rnn.PackedSequence
+    packed.is_cuda = property(lambda self: self.data.device.type == "tpu")
     _add_tensor_types()
     _accept_tensor_types()
     torch.serialization.register_package(2, lambda _: None, _restore)
