@@ -26,6 +26,11 @@ class _Properties(DeviceProperties):
     multi_processor_count: int = 1
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
+    # Libraries take these for unknown, and then do not tune for a GPU.
+    clock_rate: int = 0
+    memory_clock_rate: int = 0
+    memory_bus_width: int = 0
+    L2_cache_size: int = 0
 
 
 def get_device_properties(device: Device = None) -> _Properties:

@@ -14,7 +14,6 @@ TOLD_THE_TRUTH = [
     "helion",
     "torchvision.ops",  # It would compile `roi_align`, to be deterministic.
     "transformers.generation.continuous_batching",  # It would capture CUDA graphs.
-    "transformers.integrations.moe",  # It would choose its experts' kernel by a GPU's clocks.
 ]
 """These see "tpu" and no GPU. All other code sees "cuda"."""
 
