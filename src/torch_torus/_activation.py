@@ -58,7 +58,6 @@ def _register() -> None:
         _process_group,
         _safetensors,
         _settings,
-        compat,
         tpu,
     )
 
@@ -78,4 +77,6 @@ def _register() -> None:
     _integrations.install()
     _google_name.install()
     if _settings.answers_to_cuda():
+        from torch_torus import compat
+
         compat.enable_cuda()

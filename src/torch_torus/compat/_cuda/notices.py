@@ -13,8 +13,8 @@ from torch_torus import _activation
 
 _noted: dict[str, str] = {}
 
-speaks_for_the_job: bool | None = None
-"""Known in a worker of `torch.multiprocessing.spawn`."""
+speaks_for_the_job = False
+"""True in the first worker of `torch.multiprocessing.spawn`."""
 
 
 def _user_line() -> str:
