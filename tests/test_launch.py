@@ -119,6 +119,17 @@ def test_stopping_gives_time_to_save_and_leaves_no_process(cloud, code):
     assert follower.wait(60) != 0 and "Saved" in (code / "log").read_text()
 
 
+def test_stopping_waits_for_a_process_that_is_slow_to_end(cloud):
+    """One that is ending shows no environment, as this one does, but still holds its chips."""
+    subprocess.run(["gcloud", "compute", "tpus", "queued-resources", "create", "it"], check=True)
+    script = """trap 'trap "" TERM; exec env -i sleep 3' TERM; sleep 600 & echo; wait"""
+    marked = os.environ | {"TORUS_JOB": VM[-1]}
+    with subprocess.Popen(["sh", "-c", script], env=marked, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        assert launch(*VM, "--stop") == 0
+        assert process.poll() == 0
+
+
 @pytest.mark.full_size
 def test_training_goes_on_after_a_preemption(cloud, code):
     tiny.write(code)

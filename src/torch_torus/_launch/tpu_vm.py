@@ -105,10 +105,17 @@ class TpuVm:
 
     def stop(self) -> int:
         """SIGTERM, time to save, and SIGKILL. A variable marks all of the job's processes."""
-        find = f"grep -lszx TORUS_JOB={self.job.name} /proc/[0-9]*/environ | cut -d/ -f3"
-        wait = f'for i in $(seq {SECONDS_TO_SAVE}); do [ -z "$({find})" ] && break; sleep 1; done'
-        kill = f"{find} | xargs -r kill"
-        return self._ssh(f"{kill} -TERM; {wait}; {kill} -KILL; true")
+        marked = f"grep -lszx TORUS_JOB={self.job.name} /proc/[0-9]*/environ | cut -d/ -f3"
+        # A process that is ending has lost its variables, but still holds its chips and ports.
+        is_alive = 'grep -qs "^State:.[^ZX]" /proc/$pid/task/*/status'
+        ending = f"for pid in $pids; do {is_alive} && echo $pid; done"
+        is_left = f'pids=$({{ {marked}; {ending}; }} | sort -u); [ -n "$pids" ]'
+        wait = f"for i in $(seq {SECONDS_TO_SAVE}); do is_left || exit 0; sleep 1; done"
+        return self._ssh(
+            f"pids=; is_left() {{ {is_left}; }}; "
+            f"for signal in TERM KILL; do is_left && kill -$signal $pids; {wait}; done; "
+            "echo These processes outlived SIGKILL: $pids >&2; exit 1"
+        )
 
     def status(self) -> int:
         state = self._state("ACTIVE")
