@@ -207,6 +207,10 @@ TORCH_LIBRARY(torus, m) {
   m.def(
       "windowed_attention_backward(Tensor grad, Tensor output, Tensor log_total, Tensor[] tensors, "
       "int before, int after, float scale) -> (Tensor, Tensor, Tensor)");
+  m.def(
+      "paged_attention(Tensor query, Tensor pages, Tensor page_table, Tensor lengths, "
+      "Tensor starts, int window, float scale, float soft_cap) -> Tensor");
+  m.def("top_k_top_p(Tensor logits, Tensor k, Tensor p) -> Tensor");
   // These three only serve torchvision's, which have shapes and gradients of their own.
   m.def("nms(Tensor boxes, Tensor scores, float threshold) -> (Tensor, Tensor)");
   m.def(

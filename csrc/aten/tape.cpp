@@ -36,7 +36,8 @@ std::optional<Signature::Key> Tape::key_for(const IValues& arguments) {
     return std::nullopt;
   }
   const Digest& call = CompiledCall::current()->digest();
-  Signature::Key key{Signature::settings(), call.low, call.high,
+  const bool is_in_lockstep = runtime().device(current_device()).is_in_lockstep();
+  Signature::Key key{Signature::settings(), call.low, call.high, is_in_lockstep ? 1U : 0U,
                      static_cast<uint64_t>(current_device()) << 1 | (in_backward() ? 1 : 0)};
   std::unordered_map<const void*, uint64_t> seen(3 * arguments.size());
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -66,7 +67,8 @@ engine::Op Tape::op_for(const Step& step, std::vector<engine::Hold>& values) con
   engine::Op op{.fragment = step.fragment,
                 .site = step.site,
                 .foreach_call = step.foreach_call,
-                .region = CompiledCall::current()->region()};
+                .region = CompiledCall::current()->region(),
+                .joint = step.joint ? step.joint->again() : nullptr};
   op.site.call = engine::Timeline::current_call();
   for (const Slot input : step.inputs) op.inputs.push_back(values[input]);
   for (const auto& [output, old] : step.writes) op.writes.push_back({output, values[old]});
@@ -178,6 +180,7 @@ void Tape::Recorder::add(const engine::Op& op, const ops::Recipe& recipe, c10::D
             .scalars = {op.scalars.begin(), op.scalars.end()},
             .site = op.site,
             .foreach_call = op.foreach_call,
+            .joint = op.joint,
             .random_words = recipe.random_words};
   for (size_t i = 0; i < op.inputs.size(); ++i) {
     step.inputs.push_back(slot_of(op.inputs[i], recipe.inputs[i] < 0));

@@ -44,6 +44,7 @@ class Tape {
     std::vector<std::pair<int32_t, Slot>> writes;
     engine::Site site;
     uint64_t foreach_call = 0;
+    std::shared_ptr<const engine::Joint> joint;
     int64_t random_words = 0;
     /// Positions in `scalars` that take the seed or the counter, each with its `ir::Source::index`.
     std::vector<std::pair<size_t, int32_t>> random_scalars;

@@ -219,8 +219,13 @@ engine::Op Group::joint_op(const Group& part, const Collective& collective, engi
                            const engine::Device& device) {
   const std::lock_guard lock(joint_mutex_);
   engine::Op op{.fragment = collective.lower(teams_like(part, site, device)), .site = site};
+  op.joint = next_joint(site, device.id());
+  return op;
+}
+
+std::shared_ptr<const engine::Joint> Group::next_joint(engine::Site site, int64_t id) {
   // The count tells a program from an equal one of the next step.
-  const auto launch = [this, alive = shared_from_this(), count = ++joint_ops_, id = device.id(),
+  const auto launch = [this, alive = shared_from_this(), count = ++joint_ops_, id,
                        site](Digest program, const std::optional<Error>& problem,
                              const engine::Joint::Execute& execute) {
     const std::string terms = str(program.hex(), ' ', count);
@@ -231,8 +236,11 @@ engine::Op Group::joint_op(const Group& part, const Collective& collective, engi
       launch_in_order(meeting, id, terms, std::nullopt, execute);
     });
   };
-  op.joint = std::make_shared<const engine::Joint>(engine::Joint{joint_options_, launch});
-  return op;
+  const auto again = [this, alive = shared_from_this(), site, id] {
+    const std::lock_guard lock(joint_mutex_);
+    return next_joint(site, id);
+  };
+  return std::make_shared<const engine::Joint>(engine::Joint{joint_options_, launch, again});
 }
 
 }  // namespace torus::collectives

@@ -67,6 +67,8 @@ class Group : public std::enable_shared_from_this<Group> {
   /// For each rank of the world: its part, by that part's first member, and its place in it.
   Dims seats_like(const Group& part, engine::Site site, const engine::Device& device);
   const ir::Teams& teams_like(const Group& part, engine::Site site, const engine::Device& device);
+  /// Needs `joint_mutex_`.
+  std::shared_ptr<const engine::Joint> next_joint(engine::Site site, int64_t id);
 
   static inline std::atomic<int64_t> groups = 0;
   const int64_t number_ = ++groups;

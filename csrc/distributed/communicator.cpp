@@ -33,6 +33,9 @@ engine::Hold record(engine::Device& device, engine::Op op, engine::Hold input) {
   op.outputs.push_back(result.ref());
   op.site = origin.site;
   if (const auto* compiled = aten::CompiledCall::current()) op.region = compiled->region();
+  if (auto* recorder = aten::Tape::Recorder::current()) {
+    recorder->add(op, {.inputs = {0}}, aten::current_device());
+  }
   device.record(std::move(op), aten::switches().mode, origin.phase);
   return result;
 }
@@ -78,18 +81,21 @@ Started Communicator::start(Collective collective, const at::Tensor& tensor) con
               collective.name, " got a ", tensor.layout(), " one on ", tensor.device());
   if (group_->size() == 1) return {.result = tensor.reshape(-1)};
   if (aten::Capture::current() != nullptr) aten::refuse_capture();
-  aten::Tape::Recorder::spoil();
   return aten::translating_errors([&] {
     collective.operand = {aten::dtype_of(tensor.scalar_type()), {tensor.numel()}};
     collective.is_on_host = tensor.is_cpu();
+    if (!tensor.is_cpu() && stays_in_program(collective, tensor)) {
+      return in_program(std::move(collective), tensor);
+    }
+    aten::Tape::Recorder::spoil();
     if (tensor.is_cpu()) return on_host(std::move(collective), tensor);
-    if (stays_in_program(collective, tensor)) return in_program(std::move(collective), tensor);
     return on_device(std::move(collective), tensor);
   });
 }
 
 Started Communicator::start_barrier(std::chrono::milliseconds timeout) const {
   if (group_->size() == 1 || group_->is_rehearsed()) return {};
+  aten::Tape::Recorder::spoil();
   const auto request = request_for({.kind = Kind::kBarrier, .name = "barrier", .timeout = timeout});
   group_->start(request);
   return {request};

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -19,6 +20,8 @@ struct Joint {
   /// Otherwise it throws, on all of them.
   std::function<void(Digest program, const std::optional<Error>& problem, const Execute& execute)>
       launch;
+  /// The same collective, as it is issued once more.
+  std::function<std::shared_ptr<const Joint>()> again;
 };
 
 }  // namespace torus::engine

@@ -11,10 +11,12 @@ namespace torus::engine {
 /// How good a place the end of an op is for a cut. The best comes first.
 enum class CutRank : uint8_t { kPreferred, kOrdinary, kLastResort };
 
-/// A compiled function. The ops of one of its calls form one program.
+/// A compiled function. The ops of one of its calls wait in the queue until it ends.
 struct Region {
   /// XLA options besides the platform's, encoded.
   std::string options;
+  /// Whether they then form one program. If not, they are cut as eager ops are.
+  bool is_whole = true;
 };
 
 using RegionRef = std::shared_ptr<const Region>;

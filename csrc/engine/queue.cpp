@@ -36,7 +36,8 @@ void Queue::advance() {
 
 void Queue::flush(bool whole) {
   close_foreach_run();
-  if (!empty() && (whole || waiting()[0].region)) return cut(waiting().size());
+  const Region* region = empty() ? nullptr : waiting()[0].region.get();
+  if (whole || (region != nullptr && region->is_whole)) return cut(waiting().size());
   advance();
   // What is left would fit one program, but layers that repeat in it should still compile once.
   while (waiting().size() > 2 * kMinSegment) {

@@ -34,9 +34,9 @@ struct Region {
   uint64_t number = ++count;
   engine::RegionRef region;
 
-  explicit Region(const pjrt::Options& xla_flags)
-      : region(
-            std::make_shared<const engine::Region>(engine::Region{pjrt::encode_flags(xla_flags)})) {
+  Region(const pjrt::Options& xla_flags, bool is_whole)
+      : region(std::make_shared<const engine::Region>(
+            engine::Region{pjrt::encode_flags(xla_flags), is_whole})) {
     if (xla_flags.empty()) return;
     const engine::Compiler& compiler = aten::runtime().compiler();
     const py::gil_scoped_release no_gil;
@@ -104,7 +104,7 @@ void bind_compile(py::module_& m) {
     return is_cpu ? ir::disabled_cpu_passes(/*has_kernels=*/true) : "";
   });
   py::class_<Tapes>(m, "Tapes").def(py::init());
-  py::class_<Region>(m, "Region").def(py::init<const pjrt::Options&>()).def("run", &Region::run);
+  py::class_<Region>(m, "Region").def(py::init<const pjrt::Options&, bool>(), py::arg("xla_flags"), py::arg("is_whole")).def("run", &Region::run);
   py::class_<ops::SubprogramHandle>(m, "Subprogram")
       .def_property_readonly("number", &ops::SubprogramHandle::number);
   m.def("define_kernel", define_kernel);

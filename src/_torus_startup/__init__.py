@@ -5,6 +5,7 @@ It stands apart from `torch_torus`, since importing that is how a user turns Tor
 
 import importlib
 import os
+import sys
 
 from _torus_startup import hardware
 
@@ -18,3 +19,9 @@ def wanted() -> bool:
 def autoload() -> None:
     if wanted():
         importlib.import_module("torch_torus")
+
+
+def vllm_platform() -> str | None:
+    """vLLM takes Torus wherever PyTorch has."""
+    is_on = hasattr(importlib.import_module("torch"), "tpu") and "torch_torus.tpu" in sys.modules
+    return "torch_torus.vllm.platform.TorusPlatform" if is_on else None

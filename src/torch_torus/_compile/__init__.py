@@ -32,7 +32,7 @@ def _region(options: Mapping[str, object]) -> _C.Region:
     passes = "xla_disable_hlo_passes"
     if passes in flags and (ours := _C.passes_that_must_stay_off()):
         flags[passes] = f"{flags[passes]},{ours}"
-    return _C.Region(dict(sorted(flags.items())))
+    return _C.Region(dict(sorted(flags.items())), is_whole=True)
 
 
 class _Graph:

@@ -33,6 +33,12 @@ def _attention_backward(
     return tuple(each.new_empty(each.shape) for each in tensors[:3])
 
 
+@register_fake("torus::paged_attention")  # type: ignore[untyped-decorator]
+@register_fake("torus::top_k_top_p")  # type: ignore[untyped-decorator]
+def _like_the_first(first: Tensor, *_: object) -> Tensor:
+    return first.new_empty(first.shape)
+
+
 def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 

@@ -27,6 +27,7 @@ from torch_torus.tpu._devices import (
     synchronize,
 )
 from torch_torus.tpu._dynamic import mark_dynamic
+from torch_torus.tpu._graphed import graphed
 from torch_torus.tpu._loader import DeviceLoader
 from torch_torus.tpu._modes import EagerMode, Precision, precision, set_eager_mode
 from torch_torus.tpu._plan import plan
@@ -106,6 +107,7 @@ __all__ = [
     "get_per_process_memory_fraction",
     "get_rng_state",
     "get_rng_state_all",
+    "graphed",
     "init",
     "initial_seed",
     "ipc_collect",

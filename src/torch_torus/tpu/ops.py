@@ -7,11 +7,13 @@ from torch_torus._kernels.built_in import torus
 from torch_torus._kernels.text import register_lowering, stablehlo_op, type_of
 
 __all__ = [
+    "paged_attention",
     "ragged_dot",
     "ragged_dot_weight_grad",
     "register_lowering",
     "splash_sdpa",
     "stablehlo_op",
+    "top_k_top_p",
     "type_of",
 ]
 
@@ -20,7 +22,8 @@ def _autocast(*tensors: Tensor) -> list[Tensor]:
     if not torch.is_autocast_enabled("tpu"):
         return list(tensors)
     dtype = torch.get_autocast_dtype("tpu")
-    return [each if each.dtype == torch.float64 else each.to(dtype) for each in tensors]
+    kept = (torch.float64, torch.int8)
+    return [each if each.dtype in kept else each.to(dtype) for each in tensors]
 
 
 def _ends(group_sizes: Tensor, like: Tensor) -> Tensor:
@@ -34,6 +37,7 @@ def ragged_dot(lhs: Tensor, rhs: Tensor, group_sizes: Tensor) -> Tensor:
     """Multiplies each group of the rows of `lhs`, [m, k], by its own matrix of `rhs`, [g, k, n].
 
     The sizes are data: changing them compiles nothing. Rows past the last group give zeros.
+    `rhs` may be int8.
     """
     result: Tensor = torus.ragged_dot(*_autocast(lhs, rhs), _ends(group_sizes, lhs))
     return result
@@ -92,3 +96,42 @@ def splash_sdpa(
     factor = q.shape[3] ** -0.5 if scale is None else scale
     output: Tensor = torus.windowed_attention(tensors, before, 0 if is_causal else after, factor)[0]
     return output
+
+
+def paged_attention(
+    query: Tensor,
+    pages: Tensor,
+    page_table: Tensor,
+    lengths: Tensor,
+    starts: Tensor,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+) -> Tensor:
+    """Causal attention of the last tokens of many sequences, to keys and values in pages.
+
+    `query` is [tokens, heads, size], and sequence `i` has its rows `starts[i]` to `starts[i + 1]`.
+    `pages` is [pages, page size, 2 * key heads, size], with each key head followed by its value
+    head; the last two axes may be merged. The sequence has `lengths[i]` tokens, in the pages
+    `page_table[i]`. Those three are int32. A query sees `window` keys, its own among them.
+    Rows of no sequence give zeros. There is no gradient.
+    """
+    if (window is not None and window < 1) or (soft_cap is not None and not soft_cap > 0):
+        raise ValueError(f"window and soft_cap must be positive, but are {window} and {soft_cap}.")
+    factor = query.shape[-1] ** -0.5 if scale is None else scale
+    reach = min(window or 0, 2**31 - 1)
+    output: Tensor = torus.paged_attention(
+        query.detach(), pages.detach(), page_table, lengths, starts, reach, factor, soft_cap or 0
+    )
+    return output
+
+
+def top_k_top_p(logits: Tensor, k: Tensor, p: Tensor) -> Tensor:
+    """Float32 `logits` of [rows, tokens], with minus infinity for the tokens that are cut off.
+
+    Each row keeps its `k` highest, unless that is 0, and of those as few as have the probability
+    `p`. Equal logits stay or go together. There is no gradient.
+    """
+    result: Tensor = torus.top_k_top_p(logits.detach(), k, p)
+    return result

@@ -1,0 +1,172 @@
+"""Sampling on the device. Each stage is a program whose options are data, and is skipped when no
+request needs it."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
+
+from torch_torus import tpu
+from torch_torus.tpu import ops
+from torch_torus.vllm.batches import Integers, chunks
+from torch_torus.vllm.requests import Edit, Request
+
+_EDITS_FOR_A_ROW = 256
+_GREEDY_BELOW = 1e-5
+
+
+def upload(array: npt.NDArray[Any]) -> Tensor:
+    return torch.from_numpy(array).to("tpu")
+
+
+class Scores(NamedTuple):
+    """Of one position. The token that was chosen comes first."""
+
+    tokens: Integers
+    logprobs: npt.NDArray[np.float32]
+    rank: int
+
+
+def _edit(logits: Tensor, places: Tensor, changes: Tensor) -> list[Tensor]:
+    (rows, tokens), (factor, shift) = places, changes
+    old = logits[rows, tokens]
+    return [logits.index_put((rows, tokens), torch.where(old > 0, old / factor, old * factor) + shift)]
+
+
+def _mask(logits: Tensor, words: Tensor) -> list[Tensor]:
+    bits = words[:, :, None] >> torch.arange(32, dtype=torch.int32, device="tpu") & 1
+    return [logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -math.inf)]
+
+
+def _likeliest(logits: Tensor) -> list[Tensor]:
+    return [logits.argmax(1).int()]
+
+
+def _draw(logits: Tensor, options: Tensor) -> list[Tensor]:
+    temperature, min_p, top_k, top_p, uniform = options[:, :, None]
+    is_greedy = temperature < _GREEDY_BELOW
+    logits = logits / torch.where(is_greedy, 1, temperature)
+    largest, likeliest = logits.max(1, keepdim=True)
+    logits = logits.masked_fill(logits < largest + min_p.log(), -math.inf)
+    logits = ops.top_k_top_p(logits, top_k[:, 0].int(), top_p[:, 0])
+    weights = (logits - largest).exp()
+    totals = weights.cumsum(1)
+    # Rounding can make the totals rise at a token with no weight, or never pass the draw.
+    is_past = (totals > uniform * totals[:, -1:]) & (weights > 0)
+    tokens = torch.arange(logits.shape[1], dtype=torch.int32, device="tpu")
+    first = torch.where(is_past, tokens, logits.shape[1]).amin(1, keepdim=True)
+    chosen = torch.where(is_greedy | (first == logits.shape[1]), likeliest.int(), first)
+    return [chosen[:, 0].clone(), logits]
+
+
+class Sampler:
+    def __init__(self, model_config: Any) -> None:
+        self._vocabulary: int = model_config.get_vocab_size()
+        most = model_config.max_logprobs
+        self._most_logprobs = self._vocabulary if most == -1 else min(most, self._vocabulary)
+        self._mode: str = model_config.logprobs_mode
+        self._never = set(model_config.masked_token_ids or ())
+        self._edit, self._mask = tpu.graphed(_edit), tpu.graphed(_mask)
+        self._likeliest, self._draw = tpu.graphed(_likeliest), tpu.graphed(_draw)
+        self._score = tpu.graphed(self._score_on_device)
+
+    def warm_up(self, logits: Tensor) -> None:
+        rows = len(logits)
+        self._edited(logits, [[Edit(0, 1, 0)]])
+        self._mask(logits, upload(self._all_allowed(rows)))
+        self._likeliest(logits)
+        self._draw(logits, upload(np.zeros((5, rows), np.float32)))
+        self.score(logits, [0], [0], [None])
+
+    def sample(
+        self, raw: Tensor, requests: Sequence[Request], grammars: dict[str, Integers]
+    ) -> tuple[list[int], dict[str, Scores]]:
+        """`raw` has a row for each request, and then padding."""
+        logits = self._edited(raw, [request.biases() for request in requests])
+        logits = self._edited(logits, [request.penalties() for request in requests])
+        logits = self._edited(logits, [self._bans(request) for request in requests])
+        if any(each.id in grammars or each.options.allowed_token_ids for each in requests):
+            (logits,) = self._mask(logits, upload(self._allowed(len(raw), requests, grammars)))
+        if all(request.options.temperature < _GREEDY_BELOW for request in requests):
+            (chosen,) = self._likeliest(logits)
+        else:
+            chosen, logits = self._draw(logits, upload(self._options(len(raw), requests)))
+        tokens: list[int] = chosen.tolist()[: len(requests)]
+
+        counts = [request.options.num_logprobs for request in requests]
+        if all(count is None for count in counts):
+            return tokens, {}
+        named = [request.options.logprob_token_ids for request in requests]
+        scored = logits if self._mode.startswith("processed") else raw
+        scores = self.score(scored, tokens, [count or 0 for count in counts], named)
+        return tokens, {request.id: each for request, each in zip(requests, scores, strict=True)}
+
+    def score(
+        self, logits: Tensor, chosen: list[int], counts: list[int], named: list[list[int] | None]
+    ) -> list[Scores]:
+        """For each row its `chosen` token, and those `named`, or else so many of the likeliest."""
+        wanted = np.zeros((len(logits), 1 + MAX_LOGPROB_TOKEN_IDS), np.int32)
+        for row, (token, others) in enumerate(zip(chosen, named, strict=True)):
+            wanted[row, : 1 + len(others or ())] = token, *(others or ())
+        integers, values = (each.cpu().numpy() for each in self._score(logits, upload(wanted)))
+        scores = []
+        for row, (count, others) in enumerate(zip(counts, named, strict=True)):
+            first = 1 if others else wanted.shape[1]
+            count = len(others) if others else self._most_logprobs if count == -1 else count
+            columns = [0, *range(first, min(first + count, values.shape[1]))]
+            scores.append(Scores(integers[row, columns], values[row, columns], integers[row, -1]))
+        return scores
+
+    def _score_on_device(self, logits: Tensor, wanted: Tensor) -> list[Tensor]:
+        scores = logits if self._mode.endswith("logits") else logits.log_softmax(1)
+        likeliest = logits.topk(self._most_logprobs).indices
+        tokens = torch.cat([wanted, likeliest.int()], 1)
+        rank = (logits >= logits.gather(1, wanted[:, :1])).sum(1, keepdim=True, dtype=torch.int32)
+        return [torch.cat([tokens, rank], 1), scores.gather(1, tokens)]
+
+    def _bans(self, request: Request) -> list[Edit]:
+        return [Edit(token, 1, -math.inf) for token in request.banned() | self._never]
+
+    def _edited(self, logits: Tensor, by_row: Sequence[Iterable[Edit]]) -> Tensor:
+        edits = [
+            (row, *edit)
+            for row, each in enumerate(by_row)
+            for edit in each
+            if 0 <= edit.token < self._vocabulary
+        ]
+        room = _EDITS_FOR_A_ROW * len(logits)
+        for chunk in chunks(edits, room):
+            # To write one of them again changes nothing.
+            table = np.pad(np.array(chunk), [(0, room - len(chunk)), (0, 0)], "edge").T
+            places, changes = table[:2].astype(np.int32, "C"), table[2:].astype(np.float32, "C")
+            (logits,) = self._edit(logits, upload(places), upload(changes))
+        return logits
+
+    def _all_allowed(self, rows: int) -> Integers:
+        return np.full((rows, -(-self._vocabulary // 32)), -1, np.int32)
+
+    def _allowed(
+        self, rows: int, requests: Sequence[Request], grammars: dict[str, Integers]
+    ) -> Integers:
+        words = self._all_allowed(rows)
+        for row, request in enumerate(requests):
+            if (grammar := grammars.get(request.id)) is not None:
+                words[row] = grammar
+            if tokens := request.options.allowed_token_ids:
+                is_allowed = np.isin(np.arange(32 * words.shape[1]), tokens)
+                words[row] &= np.packbits(is_allowed, bitorder="little").view(np.int32)
+        return words
+
+    def _options(self, rows: int, requests: Sequence[Request]) -> npt.NDArray[np.float32]:
+        options = np.zeros((5, rows), np.float32)
+        options[3] = 1
+        for row, request in enumerate(requests):
+            of = request.options
+            top_k = of.top_k if 0 < of.top_k < self._vocabulary else 0
+            options[:, row] = of.temperature, of.min_p, top_k, of.top_p, request.draw()
+        return options
