@@ -7,7 +7,7 @@ TPU_COMPILER_CHECKS := \
     $(addprefix tpu-compiler-,tests models plans conformance conformance-compile bench)
 LONG_CHECKS := conformance conformance-compile conformance-cuda \
     $(addprefix test-,scalars slice-writes aliasing stand-in \
-    growth models libraries cuda-libraries distributed training plans manifests sanitizers without-unity packaging)
+    growth models vllm libraries cuda-libraries distributed training plans manifests sanitizers without-unity packaging)
 ON_STAND_IN := PYTHONPATH=tests python -m stand_in
 ENGINE_TESTS := caught_errors changing_sizes compile control_flow device errors modes random \
     recompiles same_bits saving tapes threads tpu_forms views
@@ -16,7 +16,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 .PHONY: build demo test test-models conformance conformance-compile architectures test-aliasing \
     test-sanitizers test-packaging test-plans test-xla test-libraries test-growth \
     test-slice-writes test-scalars test-distributed test-titan test-training test-manifests \
-    test-cuda-libraries test-cuda-programs test-long test-without-unity test-programs test-stand-in conformance-cuda bench-stand-in \
+    test-vllm test-cuda-libraries test-cuda-programs test-long test-without-unity test-programs test-stand-in conformance-cuda bench-stand-in \
     test-tpu-compiler $(TPU_COMPILER_CHECKS) require-libtpu \
     bench bench-embeddings bench-distributed lint lint-python lint-cpp format clean
 
@@ -35,7 +35,7 @@ test-programs: build $(VENV)/.dev-installed
 	@cmake --build $(BUILD) --target torus_tests stand_in || { \
 	    echo "The C++ tests need GoogleTest: apt-get install libgtest-dev libgmock-dev"; exit 1; }
 
-test: test-programs build/cuda-plugin/.installed
+test: test-programs build/cuda-plugin/.installed build/vllm/.installed
 	$(BUILD)/torus_tests --gtest_brief=1
 	$(VENV)/bin/pytest -q --numprocesses 2 --dist loadfile
 
@@ -119,6 +119,11 @@ test-libraries: build $(VENV)/.dev-installed
 	$(VENV)/bin/pytest -q tests/test_libraries.py tests/test_cpu_programs.py \
 	    tests/serving/check_server.py --full-size
 
+# vLLM: model families, sampling, SmolLM2 behind its server, and plans. ARGS goes to pytest.
+test-vllm: test-programs build/vllm/.installed
+	PYTHONPATH=tests python -m serving --full-size $(ARGS) \
+	    $(addprefix tests/serving/check_,models.py sampling.py http.py)
+
 # The libraries, when they believe in a GPU.
 test-cuda-libraries: build $(VENV)/.dev-installed
 	TORUS_FALLBACK=error HF_HUB_OFFLINE=1 $(VENV)/bin/torus run --cuda -m pytest -q \
@@ -176,13 +181,22 @@ tpu-compiler-conformance-compile:
 tpu-compiler-bench: build/peers/.installed
 	$(VENV)/bin/python -m benchmarks --tpu-compiler --folder build/bench-tpu-compiler
 
-# Each sees the packages of $(VENV), behind its own.
-build/titan/.installed build/cloud/.installed build/cuda-programs/.installed: \
-    build/%/.installed: requirements/%.txt
+# An environment that sees the packages of $(VENV), behind its own.
+define overlay
 	$(PYTHON) -m venv $(@D)
 	$(VENV)/bin/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 	    > $$(echo $(@D)/lib/*/site-packages)/development.pth
+endef
+
+build/titan/.installed build/cloud/.installed build/cuda-programs/.installed: \
+    build/%/.installed: requirements/%.txt
+	$(overlay)
 	$(@D)/bin/pip install -r $<
+	@touch $@
+
+build/vllm/.installed: src/torch_torus/vllm/__init__.py | build $(VENV)/.dev-installed
+	$(overlay)
+	$(@D)/bin/python -m torch_torus install-vllm
 	@touch $@
 
 # Apart from $(VENV), where JAX would try to start it.
@@ -190,7 +204,8 @@ build/cuda-plugin/.installed: requirements/cuda-plugin.txt | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --quiet --upgrade --no-deps --target $(@D) -r $<
 	@touch $@
 
-bench: build $(VENV)/.dev-installed build/peers/.installed build/cuda-plugin/.installed
+bench: build $(VENV)/.dev-installed build/peers/.installed build/cuda-plugin/.installed \
+    build/vllm/.installed
 	PYTHONPATH=build/cuda-plugin JAX_PLATFORMS=cpu $(VENV)/bin/python -m benchmarks $(ARGS)
 
 bench-embeddings: build

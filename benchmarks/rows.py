@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from benchmarks import contenders, measures
+from benchmarks import contenders, measures, serving
 from benchmarks.measures import Conditions, Entry, Figures
 
 PEERS = ["PyTorch", "Inductor", "XLA lazy", "XLA eager", "torchax", "JAX", "JAX, same XLA"]
@@ -29,7 +29,7 @@ class Target:
 class Row:
     unit: str
     measure: Callable[[dict[str, Entry], Conditions], Figures]
-    entries: dict[str, Entry]
+    entries: dict[str, Entry | None]
     targets: list[Target]
     same_work: bool = True
     needs_tpu_compiler: bool = False
@@ -116,6 +116,12 @@ def every_row() -> dict[str, Row]:
             "resnet50-nhwc": large("resnet50", channels_last=True),
         }
 
+    def served(dtype: str, clients: int) -> Row:
+        ours, *peers = serving.CONTENDERS
+        targets = [Target(ours, peer, 1.1 if clients == 1 else 1) for peer in peers]
+        measure = partial(serving.measure, dtype=dtype, part=clients)
+        return Row("ms a token", measure, dict.fromkeys(serving.CONTENDERS), targets)
+
     as_jax = [Target("compiled", "JAX, same XLA", 1.05)]
     generate = timed(
         "generate",
@@ -167,6 +173,14 @@ def every_row() -> dict[str, Row]:
         **{f"linear-{n}": duel("linear", "ms a pass", 3, rows=n) for n in (1, 2, 4, 16)},
         "generate": generate,
         "generate-8": duel("generate", "ms a token", 1, batch=8),
+        **{f"serve-{n}": served("float32", n) for n in serving.CLIENTS},
+        **{f"serve-{n}-bf16": served("bfloat16", n) for n in serving.CLIENTS},
+        "serve-warm-up": Row(
+            "s",
+            partial(serving.measure, dtype="bfloat16", part="start"),
+            dict.fromkeys(["cold", "warm"]),
+            [],
+        ),
         "start": from_cold(
             "distilgpt2",
             "s",

@@ -5,7 +5,7 @@ import sys
 from importlib import metadata
 
 from torch_torus import _doctor, _installation
-from torch_torus._cli import cache, launch, plan, run, selftest, train
+from torch_torus._cli import cache, install_vllm, launch, plan, run, selftest, train
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -17,7 +17,7 @@ def _parser() -> argparse.ArgumentParser:
 
     doctor = commands.add_parser("doctor", help="check the installation, and run a small program")
     doctor.set_defaults(run=lambda _: _doctor.run())
-    for command in selftest, run, plan, cache, train, launch:
+    for command in selftest, run, plan, cache, train, launch, install_vllm:
         command.add_to(commands)
     return parser
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch_torus import _targets
 from torch_torus._cli import run, train
-from torch_torus._planner import page, planning, report
+from torch_torus._planner import page, planning, report, serving
 
 
 def add_target_argument(parser: argparse.ArgumentParser) -> None:
@@ -26,25 +26,38 @@ def _check_writable(path: Path | None) -> None:
         raise ValueError(f"{path} is a folder, or is in one that does not exist.")
 
 
-def _plan(arguments: argparse.Namespace) -> int:
+def _plan_script(arguments: argparse.Namespace, **settings: Any) -> list[report.Plan]:
     script = run.script_in(arguments)
+    devices = [_targets.parse(name).devices for name in arguments.target]
+    work = pickle.dumps(train.as_script(script, devices))
+    plans = planning.make_plans(work, arguments.target, steps=arguments.steps, **settings)
+    print(report.as_text(plans))
+    if arguments.html:
+        html = page.as_html(plans, shlex.join([script.name, *script.arguments]))
+        arguments.html.write_text(html, encoding="utf-8", errors="backslashreplace")
+    return plans
+
+
+def _plan_server(arguments: argparse.Namespace, **settings: Any) -> list[serving.ServingPlan]:
+    if arguments.html:
+        raise ValueError("--serve has no --html.")
+    options = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    plans = serving.make_plans([arguments.serve, *options], arguments.target, **settings)
+    print(*plans, sep="\n\n")
+    return plans
+
+
+def _plan(arguments: argparse.Namespace) -> int:
     _check_writable(arguments.json)
     _check_writable(arguments.html)
-    devices = [_targets.parse(name).devices for name in arguments.target]
-    plans = planning.make_plans(
-        pickle.dumps(train.as_script(script, devices)),
-        arguments.target,
-        steps=arguments.steps,
+    plans = (_plan_server if arguments.serve else _plan_script)(
+        arguments,
         timeout=arguments.timeout,
         compile=not arguments.no_compile,
         save_cache=arguments.save_cache,
     )
-    print(report.as_text(plans))
     if arguments.json:
         arguments.json.write_text(report.as_json(plans))
-    if arguments.html:
-        html = page.as_html(plans, shlex.join([script.name, *script.arguments]))
-        arguments.html.write_text(html, encoding="utf-8", errors="backslashreplace")
     if arguments.save_cache and not all(plan.compiled for plan in plans):
         return 2
     return 0 if all(plan.fits for plan in plans) else 1
@@ -58,6 +71,9 @@ def add_to(commands: Any) -> None:
         "could not be made or its cache could not be saved.",
     )
     add_target_argument(parser)
+    parser.add_argument(
+        "--serve", metavar="MODEL", help="plan vLLM's server for it; its options follow --"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the plan as JSON")
     parser.add_argument("--html", type=Path, metavar="FILE", help="write the plan as a page")
     parser.add_argument("--save-cache", type=Path, metavar="DIR", help="keep the executables")

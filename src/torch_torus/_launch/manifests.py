@@ -88,7 +88,11 @@ def server(job: Job) -> list[_Object]:
     labels, pod = {"app": job.name}, _pod(job)
     pod["metadata"]["labels"] = labels
     probe = {"httpGet": {"path": "/health", "port": SERVER_PORT}}
-    pod["spec"]["containers"][0]["readinessProbe"] = probe
+    container = pod["spec"]["containers"][0]
+    container["readinessProbe"] = probe
+    # vLLM's processes talk through more shared memory than a container is given.
+    pod["spec"].setdefault("volumes", []).append({"name": "shm", "emptyDir": {"medium": "Memory"}})
+    container.setdefault("volumeMounts", []).append({"name": "shm", "mountPath": "/dev/shm"})
     deployment = {"replicas": 1, "selector": {"matchLabels": labels}, "template": pod}
     return [
         _object("apps/v1", "Deployment", job.name, deployment),

@@ -8,8 +8,9 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from torch_torus import _C, _platforms, _targets, _tpu_compiler
 from torch_torus._planner import analysis
@@ -70,7 +71,7 @@ def _rehearse(request: Request) -> Record:
     return answer
 
 
-def make_plans(
+def rehearse(
     work: bytes,
     names: Sequence[str],
     *,
@@ -79,10 +80,10 @@ def make_plans(
     compile: bool = True,
     save_cache: Path | None = None,
     search_path: Sequence[str] = (),
-) -> list[Plan]:
+) -> Iterator[tuple[Record, list[_tpu_compiler.Verdict] | None, Target]]:
     """See `Request` for `work`. All that can be refused is, before anything is run.
 
-    Where the TPU compiler cannot be run, plans for TPUs are not `compiled`.
+    Where the TPU compiler cannot be run, there are no verdicts for TPUs.
     """
     targets = [_targets.parse(name) for name in names]
     if not targets:
@@ -108,7 +109,6 @@ def make_plans(
             f"{unsaved}. {obstacle}"
         )
 
-    plans = []
     for target in targets:
         request = Request(work, target, steps, timeout, list(search_path), _C.chosen_precision())
         record = _rehearse(request)
@@ -116,5 +116,8 @@ def make_plans(
         verdicts = (
             _tpu_compiler.compile_all(sources, target, save_cache) if target in compiled else None
         )
-        plans.append(analysis.analyse(record, verdicts, target))
-    return plans
+        yield record, verdicts, target
+
+
+def make_plans(work: bytes, names: Sequence[str], **settings: Any) -> list[Plan]:
+    return [analysis.analyse(*rehearsed) for rehearsed in rehearse(work, names, **settings)]

@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -122,6 +122,10 @@ class Rehearsal:
         while True:
             before = len(self.step_ends)
             result = work()
+            if isinstance(result, Generator):  # It yields at the end of each step.
+                for _ in result:
+                    self.end_step()
+                return None
             if len(self.step_ends) == before and self.has_new_work():
                 self.end_step()
             del result

@@ -236,7 +236,7 @@ def as_text(plans: Sequence[Plan]) -> str:
     return "\n\n".join(parts)
 
 
-def as_json(plans: Sequence[Plan]) -> str:
+def as_json(plans: Sequence[Any]) -> str:
     """An object for one target, and a list of them for several."""
     forms = [plan.to_dict() for plan in plans]
     return json.dumps(forms if len(forms) > 1 else forms[0], indent=1) + "\n"

@@ -88,7 +88,10 @@ class Device:
         if op.ranks:
             return self.collective_seconds(op)
         arithmetic = self.arithmetic_seconds(op, self.tile) / _MATRIX_EFFICIENCY[self.tile]
-        return max(arithmetic, op.traffic_bytes / (self.memory_rate * _MEMORY_EFFICIENCY))
+        return max(arithmetic, self.memory_seconds(op.traffic_bytes))
+
+    def memory_seconds(self, traffic_bytes: int) -> float:
+        return traffic_bytes / (self.memory_rate * _MEMORY_EFFICIENCY)
 
     def op_seconds(self, program: Program, verdict: Verdict) -> list[float]:
         """What each op adds to the program's time. The compiler's total counts, if it has one."""

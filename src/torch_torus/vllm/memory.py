@@ -5,7 +5,7 @@ from typing import Any
 from torch_torus import tpu
 from torch_torus.vllm.batches import Sizes, runs_on_the_host
 
-_SHARE_OF_THE_HOST = 0.25
+_SHARE_OF_THE_HOST = 0.1
 
 
 def for_a_step(model: Any, sizes: Sizes) -> int:
@@ -31,6 +31,6 @@ def for_cache(config: Any, sizes: Sizes, block_bytes: int) -> int:
     if not runs_on_the_host() or cache.gpu_memory_utilization is not None:
         return max(int(total * cache.resolved_gpu_memory_utilization) - taken, 0)
     # Other programs need the host's memory too.
-    blocks_of_a_request = -(-model.max_model_len // cache.block_size)
-    most_in_use = (config.scheduler_config.max_num_seqs * blocks_of_a_request + 1) * block_bytes
-    return int(max(min((total - taken) * _SHARE_OF_THE_HOST, most_in_use), 0))
+    free, longest = max(total - taken, 0), -(-model.max_model_len // cache.block_size) + 1
+    one, everyone = longest * block_bytes, longest * block_bytes * sizes.sequences
+    return int(min(max(free * _SHARE_OF_THE_HOST, one), everyone, free / 2))

@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 from typing import Any
 
 import torch
@@ -79,6 +80,7 @@ class Worker(WorkerBase):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         began, before = time.monotonic(), tpu.stats()["compiles"]
         steps = list(self.runner.warm_up_steps())
+        warnings.filterwarnings("ignore", "The code at .* keeps compiling")  # As it should, here.
         for number, (name, step) in enumerate(steps, 1):
             _logger.info("Warming up, %d of %d: %s", number, len(steps), name)
             step()
