@@ -146,13 +146,31 @@ Values product_from_the_left(const Node& node, Value left, Value right) {
   return {transpose(kept_apart(product), {1, 0})};
 }
 
+// The scores of a token that is being decoded. They would be a transpose, and a call of the library
+// for each head.
+Values small_products_as_sums(const Node& node, Value left, Value right) {
+  constexpr int64_t kMostRows = 8;
+  constexpr int64_t kMostKeyElements = 1 << 16;
+  constexpr int64_t kLongestHead = 256;
+  const bool is_real = left.dtype() == DType::kF32 || left.dtype() == DType::kBF16;
+  if (!is_real || right.node().prim != Prim::kTranspose || left.dim(1) > kMostRows ||
+      right.elements() > kMostKeyElements || left.dim(2) > kLongestHead) {
+    return {};
+  }
+  const Dims dims{left.dim(0), left.dim(1), right.dim(2), left.dim(2)};
+  const Value terms = broadcast(convert(left, DType::kF32), dims, {0, 1, 3}) *
+                      broadcast(convert(transpose(right, {0, 2, 1}), DType::kF32), dims, {0, 2, 3});
+  return {convert(sum(terms, {3}), node.types[0].dtype)};
+}
+
 Values cpu_form(const Node& node, const Values& operands) {
   if (node.prim == Prim::kReduce && node.types.size() == 1) {
     return Stages(node, operands[1]).reduce(operands[0]);
   }
   if (node.prim == Prim::kConvolution) return convolution_apart(node, operands[0], operands[1]);
-  if (node.prim == Prim::kDot) return product_from_the_left(node, operands[0], operands[1]);
-  return {};
+  if (node.prim != Prim::kDot) return {};
+  return operands[0].rank() == 3 ? small_products_as_sums(node, operands[0], operands[1])
+                                 : product_from_the_left(node, operands[0], operands[1]);
 }
 
 }  // namespace

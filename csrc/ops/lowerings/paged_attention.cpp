@@ -48,7 +48,7 @@ class PagedAttention {
  private:
   static constexpr int64_t kMostSingleRows = 8;
   static constexpr int64_t kQueriesInTile = 64;
-  static constexpr int64_t kKeysInTile = 128;
+  static constexpr int64_t kKeysInTile = 64;  // Or a page, if that has more.
 
   Value number(int64_t value) const { return call_.builder.integer(DType::kI32, value); }
 

@@ -11,7 +11,6 @@ from vllm.version import __version__
 from torch_torus import tpu
 from torch_torus.vllm import VERSION
 
-_MOST_BLOCKS_IN_A_TABLE, _LARGEST_BLOCK = 512, 256
 _SEEDED = "seeded:"
 _UNSUPPORTED_OPTIONS = (
     "prompt_logprob_token_ids",
@@ -93,12 +92,7 @@ class TorusPlatform(Platform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
-        """Each step uploads its requests' tables of blocks, so a long context gets large blocks."""
-        cache, longest = vllm_config.cache_config, vllm_config.model_config.max_model_len
-        while not cache.user_specified_block_size and cache.block_size < min(
-            longest / _MOST_BLOCKS_IN_A_TABLE, _LARGEST_BLOCK
-        ):
-            cache.block_size *= 2
+        """The worker chooses it, since it knows the device."""
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

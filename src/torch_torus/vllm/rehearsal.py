@@ -12,7 +12,6 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.entrypoints.common.cli_args import make_arg_parser
-from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
@@ -58,7 +57,6 @@ def play(model: str, options: list[str], devices: int, answer: Path) -> Iterator
     with set_current_vllm_config(config):
         worker.init_device()
         worker.load_model()
-        current_platform.update_block_size_for_backend(config)
         layers, weight_bytes = worker.get_kv_cache_layer_configs(), tpu.memory_allocated()
         block_size = config.cache_config.block_size
         block_bytes = sum(layer.spec.page_size_bytes for layer in layers.values())

@@ -60,6 +60,8 @@ class Runner:
         ).to("tpu")
         state = [self._states, *_tensors_in(model), *adapters.tensors]
         self._forward = self._on_every_rank(tpu.graphed(self._forward_on_device, state))
+        # One program takes longer to compile, and a lone client gains the most from it.
+        self._smallest = self._on_every_rank(tpu.graphed(self._forward_on_device, state, whole=True))
         self._head = self._on_every_rank(tpu.graphed(self._head_on_device, state))
         self._copy_block = tpu.graphed(self._copy_block_on_device, pools)
 
@@ -137,7 +139,8 @@ class Runner:
             slots[start : start + len(positions)] = self._adapters.slot_of(request.adapter)
             if positions.stop == len(request.tokens):
                 rows[start + len(positions) - 1] = self._rows_to_sample[request]
-        self._forward(upload(np.vstack([tokens, rows, slots], dtype=np.int32)), upload(sequences))
+        forward = self._smallest if batch.room == self._sizes.tokens[0] else self._forward
+        forward(upload(np.vstack([tokens, rows, slots], dtype=np.int32)), upload(sequences))
 
     def _score_prompts(self, batch: Batch) -> None:
         tokens = ((request, at) for request, positions in batch.spans for at in positions)

@@ -17,7 +17,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from torch_torus import tpu
 from torch_torus.vllm import attention, int8, memory  # noqa: F401  int8 registers itself.
-from torch_torus.vllm.batches import Sizes
+from torch_torus.vllm.batches import Sizes, runs_on_the_host
 from torch_torus.vllm.lora import Adapters
 from torch_torus.vllm.runner import Runner
 
@@ -33,6 +33,9 @@ class Worker(WorkerBase):
         ensure_model_parallel_initialized(ranks, 1)
         set_random_seed(self.model_config.seed)
         self.device = tpu.get_device()
+        if not self.cache_config.user_specified_block_size:
+            # Attention loops over blocks, and an accelerator needs much work in each round.
+            self.cache_config.block_size = 64 if runs_on_the_host() else 256
         self.sizes = Sizes.of(self.scheduler_config)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
