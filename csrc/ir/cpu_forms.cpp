@@ -131,8 +131,13 @@ Values product_from_the_left(const Node& node, Value left, Value right) {
   constexpr int64_t kFewestWeights = 1 << 15;
   constexpr int64_t kLongestFusedRow = 4095;  // For one such row, XLA makes a good loop itself.
   if (right.node().prim != Prim::kTranspose || left.rank() != 2 || left.dim(0) > kMostRows ||
-      right.elements() < kFewestWeights || (left.dim(0) == 1 && left.dim(1) <= kLongestFusedRow)) {
+      right.elements() < kFewestWeights) {
     return {};
+  }
+  if (left.dim(0) == 1 && left.dim(1) <= kLongestFusedRow && left.dtype() != DType::kBF16) {
+    // It would take in all that leads to the row, and work that out again for each result.
+    return {left.builder().add(Prim::kDot, node.types[0], {kept_apart(left), right},
+                               node.attributes, node.lists)};
   }
   const Value weights = right.operand(0);
   const Type type{node.types[0].dtype, {weights.dim(0), left.dim(0)}};

@@ -86,7 +86,6 @@ class TorusPlatform(Platform):
             raise ValueError(f"Torus does not support {', or '.join(unsupported)}.")
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "torch_torus.vllm.worker.Worker"
-        vllm_config.scheduler_config.async_scheduling = False
         if tpu.is_initialized():  # A forked worker could not use the device.
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
 

@@ -21,6 +21,7 @@ class Request:
         self.adapter = new.lora_request
         self.prompt_length: int = new.prompt_len
         self.tokens: list[int] = list(new.prefill_token_ids)
+        """Until the last has been read, it is the complement of its row on the device."""
         self.blocks: list[int] = list(new.block_ids[0])
         self.computed: int = new.num_computed_tokens
         self.prompt_scores: list[Any] = []

@@ -9,32 +9,29 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from vllm.forward_context import set_forward_context
-from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from torch_torus import tpu
 from torch_torus.vllm import batches
 from torch_torus.vllm.attention import Places
 from torch_torus.vllm.batches import Batch, Sizes, Span, chunks
 from torch_torus.vllm.lora import Adapters
+from torch_torus.vllm.outputs import Output
 from torch_torus.vllm.requests import Request
-from torch_torus.vllm.sampler import Sampler, Scores, upload
+from torch_torus.vllm.sampler import Sampler, upload
+
+_Graphed = Callable[..., list[Tensor]]
 
 
-def _tensors_in(model: nn.Module) -> list[Tensor]:
-    attributes = (each for module in model.modules() for each in vars(module).values())
-    found = {id(each): each for each in (*model.parameters(), *model.buffers(), *attributes)}
-    return [each for each in found.values() if isinstance(each, Tensor) and each.is_tpu]
-
-
-def _table(scores: Sequence[Scores | None]) -> LogprobsLists:
-    width = max(len(each.tokens) for each in scores if each)
-    tokens = np.zeros((len(scores), width), np.int32)
-    logprobs = np.full(tokens.shape, -np.inf, np.float32)
-    ranks = np.zeros(len(scores), np.int32)
-    for row, each in enumerate(scores):
-        if each:
-            tokens[row, : len(each.tokens)], logprobs[row, : len(each.tokens)], ranks[row] = each
-    return LogprobsLists(tokens, logprobs, ranks)
+def _tensors_in(module: nn.Module, with_layers: bool) -> Iterator[Tensor]:
+    """Each is looked at in every call, so this leaves out what is never read."""
+    if isinstance(module, AttentionLayerBase):
+        yield module.kv_cache
+    elif with_layers or not isinstance(module, nn.ModuleList):
+        own = *module.parameters(False), *module.buffers(False), *vars(module).values()
+        yield from (each for each in own if isinstance(each, Tensor) and each.is_tpu)
+        for child in module.children():
+            yield from _tensors_in(child, with_layers)
 
 
 class Runner:
@@ -50,19 +47,20 @@ class Runner:
         self._requests: dict[str, Request] = {}
         self._scheduled: list[Request] = []
         self._rows_to_sample: dict[Request, int] = {}
+        self._last_output = Output([], [])
 
-        # Hidden states wait here for the sampler, which so has no need of a program for each size
-        # of batch. Its rows: one for the tokens of a batch each, and then those to be sampled.
-        self._states = torch.zeros(
-            sizes.tokens[-1] + sizes.sequences,
-            config.model_config.get_hidden_size(),
-            dtype=config.model_config.dtype,
-        ).to("tpu")
-        state = [self._states, *_tensors_in(model), *adapters.tensors]
-        self._forward = self._on_every_rank(tpu.graphed(self._forward_on_device, state))
+        # Hidden states wait here for the sampler, and its tokens for the next step, so that no
+        # program depends on two sizes. There is a row for each token of a batch, and then one for
+        # each request that is sampled.
+        rows, settings = sizes.tokens[-1] + sizes.sequences, config.model_config
+        self._states = torch.zeros(rows, settings.get_hidden_size(), dtype=settings.dtype).to("tpu")
+        self._tokens = upload(np.zeros(rows, np.int32))
+
+        self._forward = self._graphed(self._forward_on_device, with_layers=True)
         # One program takes longer to compile, and a lone client gains the most from it.
-        self._smallest = self._on_every_rank(tpu.graphed(self._forward_on_device, state, whole=True))
-        self._head = self._on_every_rank(tpu.graphed(self._head_on_device, state))
+        self._smallest = self._graphed(self._forward_on_device, with_layers=True, whole=True)
+        self._head = self._graphed(self._head_on_device, with_layers=False)
+        self._keep = tpu.graphed(self._keep_on_device, [self._tokens])
         self._copy_block = tpu.graphed(self._copy_block_on_device, pools)
 
     def warm_up_steps(self) -> Iterator[tuple[str, Callable[[], object]]]:
@@ -88,34 +86,23 @@ class Runner:
             self._run(batch)
             self._score_prompts(batch)
 
-    def finish_step(self, grammar: Any) -> ModelRunnerOutput:
+    def finish_step(self, grammar: Any) -> Output:
+        self._last_output.get_output()  # Penalties need its tokens, and the device has work now.
         grammars = {}
         if grammar is not None:
             names = grammar.structured_output_request_ids
             grammars = dict(zip(names, grammar.grammar_bitmask, strict=False))
-        sampled: dict[Request, list[int]] = {}
-        scores: dict[str, Scores] = {}
+        sampled = []
         for is_seeded in False, True:
             alike = [each for each in self._rows_to_sample.items() if each[0].is_seeded == is_seeded]
-            for chunk, logits in self._logits(alike, is_seeded):
+            for chunk, table in self._tables(alike, is_seeded):
                 requests = [request for request, _ in chunk]
-                tokens, their_scores = self._sampler.sample(logits, requests, grammars)
-                scores |= their_scores
-                for request, token in zip(requests, tokens, strict=True):
-                    request.tokens.append(token)
-                    sampled[request] = [token]
-
-        output = ModelRunnerOutput(
-            req_ids=[each.id for each in self._scheduled],
-            sampled_token_ids=[sampled.get(each, []) for each in self._scheduled],
-            logprobs=_table([scores.get(each.id) for each in self._scheduled]) if scores else None,
-        )
-        for request in sampled:
-            if request.prompt_scores:
-                table = map(torch.from_numpy, _table(request.prompt_scores)[:3])
-                output.prompt_logprobs_dict[request.id] = LogprobsTensors(*table)
-                request.prompt_scores = []
-        return output
+                sampled.append(self._sampler.sample(self._head(table)[0], requests, grammars))
+                self._keep(table, sampled[-1].tokens)
+                for request, row in chunk:
+                    request.tokens.append(~row)
+        self._last_output = Output(self._scheduled, sampled)
+        return self._last_output
 
     def _follow(self, step: Any) -> None:
         """New blocks need no zeroing, since attention masks what has not been written."""
@@ -149,30 +136,37 @@ class Runner:
             for row, (request, position) in enumerate(tokens)
             if position in request.positions_to_score()
         ]
-        for chunk, logits in self._logits(wanted, batch.is_seeded):
-            requests, _, following = map(list, zip(*chunk, strict=True))
+        for chunk, table in self._tables(wanted, batch.is_seeded):
+            requests, _, following = zip(*chunk, strict=True)
+            chosen = upload(np.resize(np.array(following, np.int32), table.shape[1]))
             counts = [request.options.prompt_logprobs for request in requests]
-            scores = self._sampler.score(logits, following, counts, [None] * len(chunk))
-            for request, each in zip(requests, scores, strict=True):
-                request.prompt_scores.append(each)
+            read = self._sampler.score(self._head(table)[0], chosen, counts, [None] * len(chunk))
+            for request, scores in zip(requests, read(), strict=True):
+                request.prompt_scores.append(scores)
 
-    def _logits(self, items: Sequence[Any], is_seeded: bool) -> Iterator[tuple[Any, Tensor]]:
-        """Each item starts with a request and a row of the hidden states."""
+    def _tables(self, items: Sequence[Any], is_seeded: bool) -> Iterator[tuple[Any, Tensor]]:
+        """The sampler's batches, of items that start with a request and a row of the states."""
         for chunk in chunks(items, self._sizes.seeded if is_seeded else self._sizes.rows[-1]):
-            table = np.zeros((2, self._sizes.room(self._sizes.rows, len(chunk), is_seeded)), np.int32)
+            room = self._sizes.room(self._sizes.rows, len(chunk), is_seeded)
+            table = np.zeros((2, room), np.int32)
             for index, (request, row, *_) in enumerate(chunk):
                 table[:, index] = row, self._adapters.slot_of(request.adapter)
-            yield chunk, self._head(upload(table))[0]
+            yield chunk, upload(table)
 
     def _warm_up_sampler(self, room: int) -> None:
-        self._sampler.warm_up(self._head(upload(np.zeros((2, room), np.int32)))[0])
+        table = upload(np.zeros((2, room), np.int32))
+        self._keep(table, self._sampler.warm_up(self._head(table)[0]))
 
-    def _on_every_rank(self, function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    def _graphed(self, function: _Graphed, with_layers: bool, whole: bool = False) -> _Graphed:
+        weights = dict.fromkeys(_tensors_in(self._model, with_layers))
+        state = [self._states, self._tokens, *weights, *self._adapters.tensors]
+        graphed = tpu.graphed(function, state, whole=whole)
         is_sharded = self._config.parallel_config.tensor_parallel_size > 1
-        return tpu.distributed.spmd_safe(function) if is_sharded else function
+        return tpu.distributed.spmd_safe(graphed) if is_sharded else graphed
 
     def _forward_on_device(self, tokens: Tensor, sequences: Tensor) -> list[Tensor]:
         ids, positions, blocks, rows, slots = (each.clone() for each in tokens)
+        ids = torch.where(ids < 0, self._tokens[(~ids).clamp(min=0)], ids)
         tables = sequences[:-1, 2:], sequences[:-1, 1], sequences[:, 0]
         places = Places(blocks, positions % self._block_size, *(each.clone() for each in tables))
         with set_forward_context(places, self._config), self._adapters.chosen(slots):
@@ -184,6 +178,10 @@ class Runner:
         with self._adapters.chosen(slots):
             logits = self._model.compute_logits(self._states[rows])
         return [logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)]
+
+    def _keep_on_device(self, table: Tensor, tokens: Tensor) -> list[Tensor]:
+        self._tokens[table[0]] = tokens
+        return []
 
     def _copy_block_on_device(self, blocks: Tensor) -> list[Tensor]:
         for pool in self._pools:

@@ -2,7 +2,7 @@
 request needs it."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,12 @@ class Scores(NamedTuple):
     tokens: Integers
     logprobs: npt.NDArray[np.float32]
     rank: int
+
+
+class Sampled(NamedTuple):
+    requests: Sequence[Request]
+    tokens: Tensor
+    read_scores: Callable[[], list[Scores]]
 
 
 def _edit(logits: Tensor, places: Tensor, changes: Tensor) -> list[Tensor]:
@@ -75,17 +81,18 @@ class Sampler:
         self._likeliest, self._draw = tpu.graphed(_likeliest), tpu.graphed(_draw)
         self._score = tpu.graphed(self._score_on_device)
 
-    def warm_up(self, logits: Tensor) -> None:
+    def warm_up(self, logits: Tensor) -> Tensor:
         rows = len(logits)
         self._edited(logits, [[Edit(0, 1, 0)]])
         self._mask(logits, upload(self._all_allowed(rows)))
-        self._likeliest(logits)
         self._draw(logits, upload(np.zeros((5, rows), np.float32)))
-        self.score(logits, [0], [0], [None])
+        (chosen,) = self._likeliest(logits)
+        self.score(logits, chosen, [], [])
+        return chosen
 
     def sample(
         self, raw: Tensor, requests: Sequence[Request], grammars: dict[str, Integers]
-    ) -> tuple[list[int], dict[str, Scores]]:
+    ) -> Sampled:
         """`raw` has a row for each request, and then padding."""
         logits = self._edited(raw, [request.biases() for request in requests])
         logits = self._edited(logits, [request.penalties() for request in requests])
@@ -96,38 +103,39 @@ class Sampler:
             (chosen,) = self._likeliest(logits)
         else:
             chosen, logits = self._draw(logits, upload(self._options(len(raw), requests)))
-        tokens: list[int] = chosen.tolist()[: len(requests)]
 
         counts = [request.options.num_logprobs for request in requests]
         if all(count is None for count in counts):
-            return tokens, {}
+            return Sampled(requests, chosen, list)
         named = [request.options.logprob_token_ids for request in requests]
         scored = logits if self._mode.startswith("processed") else raw
-        scores = self.score(scored, tokens, [count or 0 for count in counts], named)
-        return tokens, {request.id: each for request, each in zip(requests, scores, strict=True)}
+        return Sampled(requests, chosen, self.score(scored, chosen, counts, named))
 
     def score(
-        self, logits: Tensor, chosen: list[int], counts: list[int], named: list[list[int] | None]
-    ) -> list[Scores]:
+        self, logits: Tensor, chosen: Tensor, counts: list[Any], named: list[list[int] | None]
+    ) -> Callable[[], list[Scores]]:
         """For each row its `chosen` token, and those `named`, or else so many of the likeliest."""
-        wanted = np.zeros((len(logits), 1 + MAX_LOGPROB_TOKEN_IDS), np.int32)
-        for row, (token, others) in enumerate(zip(chosen, named, strict=True)):
-            wanted[row, : 1 + len(others or ())] = token, *(others or ())
-        integers, values = (each.cpu().numpy() for each in self._score(logits, upload(wanted)))
-        scores = []
-        for row, (count, others) in enumerate(zip(counts, named, strict=True)):
-            first = 1 if others else wanted.shape[1]
-            count = len(others) if others else self._most_logprobs if count == -1 else count
-            columns = [0, *range(first, min(first + count, values.shape[1]))]
-            scores.append(Scores(integers[row, columns], values[row, columns], integers[row, -1]))
-        return scores
+        wanted = np.zeros((len(logits), MAX_LOGPROB_TOKEN_IDS), np.int32)
+        columns = []
+        for row, (count, tokens) in enumerate(zip(counts, named, strict=True)):
+            wanted[row, : len(tokens or ())] = tokens or ()
+            likeliest = range(1 + wanted.shape[1], 1 + wanted.shape[1] + self._most_logprobs)
+            others = likeliest if count == -1 else likeliest[: count or 0]
+            columns.append([0, *(range(1, 1 + len(tokens)) if tokens else others)])
+        results = self._score(logits, chosen, upload(wanted))
 
-    def _score_on_device(self, logits: Tensor, wanted: Tensor) -> list[Tensor]:
+        def read() -> list[Scores]:
+            tokens, values, ranks = (each.cpu().numpy() for each in results)
+            return [Scores(tokens[row, at], values[row, at], ranks[row]) for row, at in enumerate(columns)]
+
+        return read
+
+    def _score_on_device(self, logits: Tensor, chosen: Tensor, wanted: Tensor) -> list[Tensor]:
         scores = logits if self._mode.endswith("logits") else logits.log_softmax(1)
-        likeliest = logits.topk(self._most_logprobs).indices
-        tokens = torch.cat([wanted, likeliest.int()], 1)
-        rank = (logits >= logits.gather(1, wanted[:, :1])).sum(1, keepdim=True, dtype=torch.int32)
-        return [torch.cat([tokens, rank], 1), scores.gather(1, tokens)]
+        likeliest = logits.topk(self._most_logprobs).indices.int()
+        tokens = torch.cat([chosen[:, None], wanted, likeliest], 1)
+        ranks = (logits >= logits.gather(1, chosen[:, None])).sum(1, dtype=torch.int32)
+        return [tokens, scores.gather(1, tokens), ranks]
 
     def _bans(self, request: Request) -> list[Edit]:
         return [Edit(token, 1, -math.inf) for token in request.banned() | self._never]
