@@ -47,7 +47,7 @@ def test_a_long_maximum_keeps_a_nan(place):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
-@pytest.mark.parametrize(("rows", "width"), [(1, 4096), (2, 130), (16, 130), (64, 130)])
+@pytest.mark.parametrize(("rows", "width"), [(1, 4096), (1, 130), (2, 130), (16, 130), (64, 130)])
 def test_a_linear_layer_on_few_rows(rows, width, dtype):
     def program(device):
         x, weight, bias = (
@@ -98,6 +98,22 @@ def test_a_linear_layer_on_few_rows_makes_no_copy_of_its_weights(tmp_path):
     entries = "".join(re.findall(r"^ENTRY .*?^}", text, re.MULTILINE | re.DOTALL))
     large = re.findall(r"= \w+\[(?:300,\d{3,}|\d{3,},300)\]\S* ([\w-]+)", entries)
     assert set(large) - {"bitcast", "opt-barrier"} == {"parameter"}
+
+
+def test_what_leads_to_a_single_row_is_not_worked_out_again_for_each_result(tmp_path):
+    text = compiled_text(
+        """
+        import torch
+        for dtype in (torch.float32, torch.bfloat16):
+            x, weight = (torch.ones(n, 576, dtype=dtype).to("tpu") for n in (1, 300))
+            assert torch.nn.functional.linear(x * 3 - 2, weight)[0, 0].item() == 576
+        """,
+        tmp_path,
+    )
+    kernels = re.findall(r"^%fused.*?^}", text, re.MULTILINE | re.DOTALL)
+    with_weights = [kernel for kernel in kernels if "[300,576]" in kernel]
+    assert len(with_weights) == 2
+    assert not any(re.search(r"\[1,576\]\S* multiply", kernel) for kernel in with_weights)
 
 
 def test_writing_rows_of_bfloat16_widens_nothing_else(tmp_path):

@@ -33,6 +33,7 @@ QUICK = {
         *COLLECTIVES,
         *(f"{name}+cpu" for name in COLLECTIVES),
         "collectives.random_dtensors",
+        "collectives.graphed_in_lockstep",
         "collectives.ddp_with_sparse_gradients",
         "collectives.a_gloo_group_beside_a_world_that_is_bound_to_its_device",
         *("attention.on_a_line", "attention.refusals", "attention.over_a_ring"),
@@ -51,6 +52,7 @@ QUICK = {
         *COLLECTIVES,
         *FAILURES,
         "failures.ranks_break_their_lockstep",
+        "collectives.graphed_in_lockstep",
         *training(*IN_LOCKSTEP),
     ],
 }

@@ -201,6 +201,17 @@ def test_a_7x_of_several_hosts_gets_a_placement_policy_once(cloud):
     ]
 
 
+def test_a_server_is_vllm_on_every_chip_of_its_host():
+    given = "--serve", "org/model", "--max-model-len", "4096"
+    deployment, _ = dry_run("gke", "v6e-4", *given)[1]["items"]
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    assert " ".join(container["command"]) == (
+        "vllm serve org/model --host 0.0.0.0 --port 8000 --tensor-parallel-size 4 "
+        "--max-model-len 4096"
+    )
+    assert container["volumeMounts"] == [{"name": "shm", "mountPath": "/dev/shm"}]
+
+
 @pytest.mark.parametrize("place", ["tpu-vm", "gke"])
 def test_a_dry_run_shows_no_secret(monkeypatch, place):
     monkeypatch.setenv("HF_TOKEN", SECRET)

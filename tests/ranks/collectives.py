@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import os
 from copy import deepcopy
 
 import pytest
@@ -374,3 +375,22 @@ ALL = (
     the_cpus_collectives_have_their_own_order,
     bad_arguments,
 )
+
+
+def graphed_in_lockstep(device):
+    calls = []
+
+    def summed(x):
+        calls.append(None)
+        y = x * 2
+        dist.all_reduce(y)
+        return [y + 1]
+
+    graphed = torch.tpu.distributed.spmd_safe(torch.tpu.graphed(summed))
+    with torch.no_grad():
+        for step in range(4):
+            (result,) = graphed(torch.tensor([step, dist.get_rank()]).to(device))
+            size = dist.get_world_size()
+            assert result.tolist() == [2 * step * size + 1, size * (size - 1) + 1]
+    # Between processes on the CPU plugin the host takes part, so nothing is recorded.
+    assert len(calls) == (2 if "TORUS_CPU_DEVICES" in os.environ else 4)

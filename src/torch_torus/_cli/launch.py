@@ -17,10 +17,6 @@ from torch_torus._planner import planning, report, serving
 from torch_torus._script import Script
 
 _SECRET = re.compile("(^|_)(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
-_TRANSFORMERS = (
-    "transformers serve --device tpu --continuous-batching --attn-implementation sdpa "
-    "--cb-max-batch-tokens 512 --cb-num-blocks 32"
-)
 _ONLY_ON = {
     "ranks": ["local", "worker"],
     "serve": ["gke", "vertex"],
@@ -111,18 +107,16 @@ def _job(arguments: argparse.Namespace) -> Job:
     )
 
 
-def _server(job: Job, words: list[str], server: str | None) -> list[str]:
-    """The user's options come last, and so overrule ours."""
+def _served(job: Job, words: list[str]) -> list[str]:
+    """The model and vLLM's options. The user's come last, and so overrule ours."""
+    if not words:
+        raise ValueError("--serve needs the name of a model.")
     address = ["--host", "0.0.0.0", "--port", str(SERVER_PORT)]
-    if server != "vllm":
-        return [*_TRANSFORMERS.split(), *address, *words]
-    ranks = ["--tensor-parallel-size", str(job.target.devices)]
-    return ["vllm", "serve", words[0], *address, *ranks, *words[1:]]
+    return [words[0], *address, "--tensor-parallel-size", str(job.target.devices), *words[1:]]
 
 
-def _can_serve(job: Job, words: list[str]) -> bool:
-    ranks = ["--tensor-parallel-size", str(job.target.devices)]
-    (plan,) = serving.make_plans([words[0], *ranks, *words[1:]], [job.target.name])
+def _can_serve(served: list[str], target: str) -> bool:
+    (plan,) = serving.make_plans(served, [target])
     print(plan, flush=True)
     return plan.fits
 
@@ -130,11 +124,10 @@ def _can_serve(job: Job, words: list[str]) -> bool:
 def _launch_in_cloud(arguments: argparse.Namespace) -> int:
     job, script = _job(arguments), None
     if arguments.action == "run" and job.serves:
-        if not arguments.command or (arguments.plan and arguments.server != "vllm"):
-            raise ValueError("--serve needs the name of a model, and --server vllm for a --plan.")
-        if arguments.plan and not _can_serve(job, arguments.command):
+        served = _served(job, arguments.command)
+        if arguments.plan and not _can_serve(served, job.target.name):
             return 1
-        job = dataclasses.replace(job, command=_server(job, arguments.command, arguments.server))
+        job = dataclasses.replace(job, command=["vllm", "serve", *served])
     elif arguments.action == "run":
         given = run.script_in(arguments)
         if not given.is_module and os.path.normpath(given.name).startswith(("/", "../")):
@@ -158,8 +151,6 @@ def _launch(arguments: argparse.Namespace) -> int:
     for option, places in _ONLY_ON.items():
         if getattr(arguments, option) and arguments.on not in places:
             raise ValueError(f"--{option.replace('_', '-')} needs --on {' or '.join(places)}.")
-    if arguments.server and not arguments.serve:
-        raise ValueError("--server needs --serve.")
     is_here = arguments.on in ("local", "worker")
     return _launch_here(arguments) if is_here else _launch_in_cloud(arguments)
 
@@ -185,8 +176,7 @@ def add_to(commands: Any) -> None:
     add("--install", metavar="COMMAND", help="what each TPU VM runs in place of our installation")
     add("--env", action="append", default=[], metavar="NAME=VALUE")
     add("--secret", action="append", default=[], metavar="NAME", help="a variable to keep unseen")
-    add("--serve", action="store_true", help="serve the model that is named in the script's place")
-    add("--server", choices=["transformers", "vllm"], help="for --serve (transformers)")
+    add("--serve", action="store_true", help="serve the model in the script's place, with vLLM")
     add("--plan", action="store_true", help="first check that it fits")
     add("--dry-run", action="store_true", help="only print the commands and manifests")
     add("--yes", action="store_true", help="do not ask before renting or deleting")
