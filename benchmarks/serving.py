@@ -20,8 +20,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLIENTS = (1, 16)
 CONTENDERS = ["vLLM on Torus", "transformers serve", "llama.cpp"]
 _NEW_TOKENS = 64
-_HEROES = "baker sailor doctor farmer pilot painter teacher miner judge weaver singer".split()
-_PLACES = "desert harbour forest castle market island valley library mill".split()
+_HEROES = ["baker", "sailor", "doctor", "farmer", "pilot", "painter", "miner"]
+_PLACES = ["desert", "harbour", "forest", "castle", "market", "island", "valley", "library", "mill"]
 
 
 def _llama_cpp(folder, dtype, scratch):

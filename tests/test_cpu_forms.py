@@ -116,6 +116,31 @@ def test_what_leads_to_a_single_row_is_not_worked_out_again_for_each_result(tmp_
     assert not any(re.search(r"\[1,576\]\S* multiply", kernel) for kernel in with_weights)
 
 
+def test_a_step_over_a_pool_of_pages_never_copies_it(tmp_path):
+    text = compiled_text(
+        """
+        import torch
+        torch.set_grad_enabled(False)
+        pool = torch.ones(777, 16, 32).bfloat16().to("tpu")
+        table, lengths = torch.ones(1, 4).int().to("tpu"), torch.tensor([40]).int().to("tpu")
+
+        def step(query, places, starts):
+            pool[places, places] = query.flatten(1)
+            return [torch.tpu.ops.paged_attention(query, pool, table, lengths, starts)]
+
+        graphed = torch.tpu.graphed(step, [pool, table, lengths])
+        for rows in 1, 1, 1, 12:
+            starts = torch.tensor([0, rows]).int()
+            given = torch.ones(rows, 4, 8).bfloat16(), torch.arange(rows), starts
+            assert graphed(*(each.to("tpu") for each in given))[0].cpu().eq(1).all()
+        """,
+        tmp_path,
+    )
+    makers = set(re.findall(r"= \w+\[777,\S* ([\w-]+)", text))
+    assert "copy" not in makers and "convert" not in makers and "scatter" in makers
+    assert text.count("may-alias") == 2
+
+
 def test_writing_rows_of_bfloat16_widens_nothing_else(tmp_path):
     text = compiled_text(
         """

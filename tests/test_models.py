@@ -11,12 +11,11 @@ from support import python
 
 from torch_torus import _tpu_compiler
 
-MODES = ["debug", "strict", "fused"]
-
 
 class Model:
     def __init__(self, name, size, folder):
         self.name, self.size, self.folder = name, size, folder
+        self.modes = ["strict", "fused", *["debug"] * (size == "full")]
 
     def _run(self, device, *files, **environ):
         script = Path(__file__).with_name("models.py")
@@ -32,7 +31,8 @@ class Model:
             self._run("tpu", file, TORUS_EAGER_MODE=mode, **settings)
         return file
 
-    def programs(self, modes=MODES):
+    def programs(self, modes=None):
+        modes = modes or self.modes
         for mode in modes:
             self.run_on_device(mode)
         return list({x.name: x for mode in modes for x in (self.folder / mode).iterdir()}.values())
@@ -59,7 +59,9 @@ def assert_near(actual, expected, tolerance, what):
     assert actual.shape == expected.shape and error <= tolerance, f"{what} is off by {error:.1e}"
 
 
-@pytest.mark.parametrize("eager_mode", MODES)
+@pytest.mark.parametrize(
+    "eager_mode", [pytest.param("debug", marks=pytest.mark.full_size), "strict", "fused"]
+)
 def test_it_matches_the_cpu(model, eager_mode):
     actual = torch.load(model.run_on_device(eager_mode))
     expected = torch.load(model.run_reference(eager_mode))

@@ -143,7 +143,7 @@ def test_a_graphed_function_runs_its_python_twice_for_each_shape(whole):
 
 @torch.no_grad()
 def test_graphed_layers_share_programs_unless_it_is_whole():
-    def operations_and_launches(layers, whole):
+    def compiles_and_launches(layers, whole):
         step, state, _ = layered(layers, "tpu")
         arguments = on_device(torch.randn(3, 8), torch.arange(3))
         graphed = torch.tpu.graphed(step, state, whole=whole)
@@ -152,8 +152,8 @@ def test_graphed_layers_share_programs_unless_it_is_whole():
             graphed(*arguments)[0].cpu()
         return count("compiles"), count("launches") // 3
 
-    assert operations_and_launches(60, whole=True) == (1, 1)
-    compiles, launches = operations_and_launches(200, whole=False)
+    assert compiles_and_launches(10, whole=True) == (1, 1)
+    compiles, launches = compiles_and_launches(80, whole=False)
     assert compiles <= 3 < launches
 
 

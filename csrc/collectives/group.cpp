@@ -225,9 +225,9 @@ engine::Op Group::joint_op(const Group& part, const Collective& collective, engi
 
 std::shared_ptr<const engine::Joint> Group::next_joint(engine::Site site, int64_t id) {
   // The count tells a program from an equal one of the next step.
-  const auto launch = [this, alive = shared_from_this(), count = ++joint_ops_, id,
-                       site](Digest program, const std::optional<Error>& problem,
-                             const engine::Joint::Execute& execute) {
+  const auto launch = [this, alive = shared_from_this(), count = ++joint_ops_, id, site](
+                          Digest program, const std::optional<Error>& problem,
+                          const engine::Joint::Execute& execute) {
     const std::string terms = str(program.hex(), ' ', count);
     const std::string call = str("program ", Digest::of(terms).low % 10000,
                                  " under spmd_safe, whose last collective is ", site.describe());

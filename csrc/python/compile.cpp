@@ -104,7 +104,9 @@ void bind_compile(py::module_& m) {
     return is_cpu ? ir::disabled_cpu_passes(/*has_kernels=*/true) : "";
   });
   py::class_<Tapes>(m, "Tapes").def(py::init());
-  py::class_<Region>(m, "Region").def(py::init<const pjrt::Options&, bool>(), py::arg("xla_flags"), py::arg("is_whole")).def("run", &Region::run);
+  py::class_<Region>(m, "Region")
+      .def(py::init<const pjrt::Options&, bool>(), py::arg("xla_flags"), py::arg("is_whole"))
+      .def("run", &Region::run);
   py::class_<ops::SubprogramHandle>(m, "Subprogram")
       .def_property_readonly("number", &ops::SubprogramHandle::number);
   m.def("define_kernel", define_kernel);

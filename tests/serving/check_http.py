@@ -28,7 +28,9 @@ class Server:
 
     def stats(self):
         body = {"method": "stats"}
-        return self.client.post(self.url("/collective_rpc"), body=body, cast_to=object)["results"][0]
+        return self.client.post(self.url("/collective_rpc"), body=body, cast_to=object)["results"][
+            0
+        ]
 
     def programs(self):
         return self.stats()["compiles"] + self.stats()["disk_cache_hits"]
@@ -71,7 +73,9 @@ def chat(text):
 
 
 def mixed(count):
-    prompts = [chat(f"{STORY * (at * 5 % 8)}Question {at}: what comes next?") for at in range(count)]
+    prompts = [
+        chat(f"{STORY * (at * 5 % 8)}Question {at}: what comes next?") for at in range(count)
+    ]
     return prompts, [12 + at * 7 % 30 for at in range(count)]
 
 
@@ -154,11 +158,16 @@ class TestSmolLM2:
                 with pytest.raises(openai.BadRequestError, match=message):
                     server.complete(**{"prompt": "Hello", "max_tokens": 3} | options)
             # Nothing is left to draw from.
-            server.complete("Hi", 3, 1, allowed_token_ids=[2], stop_token_ids=[2], logit_bias={2: -100})
+            server.complete(
+                "Hi", 3, 1, allowed_token_ids=[2], stop_token_ids=[2], logit_bias={2: -100}
+            )
             before = server.metric("generation_tokens_total")
             with server.complete("Count:", 480, stream=True, ignore_eos=True) as stream:
                 next(iter(stream))
-            assert good.result().token_ids == references.greedy(FOLDER, [TOKENIZER.encode(STORY)], [80])[0]
+            assert (
+                good.result().token_ids
+                == references.greedy(FOLDER, [TOKENIZER.encode(STORY)], [80])[0]
+            )
         while server.metric("num_requests_running"):
             time.sleep(0.1)
         assert server.metric("generation_tokens_total") - before < 200

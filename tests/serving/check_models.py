@@ -6,7 +6,7 @@ import math
 
 import pytest
 import torch
-from support import torus
+from support import run_python, torus
 from vllm.lora.request import LoRARequest
 
 from serving import engines, references
@@ -72,6 +72,7 @@ def test_adapters_take_turns_in_fewer_slots(saved, tmp_path, ranks):
         references.save_adapter(folder, tmp_path / str(rank), rank, targets)
     adapters = [None, *(LoRARequest(str(rank), rank, str(tmp_path / str(rank))) for rank in kinds)]
     options = {"max_loras": 2, "max_cpu_loras": 3, "max_lora_rank": 8}
+    options["enable_lora_embedding_modules"] = True
     with engine(folder, enable_lora=True, tensor_parallel_size=ranks, **options) as llm:
         results = generate(llm, prompts()[1:], SCORED, lora_request=adapters * 2)
         if ranks == 1:
@@ -112,6 +113,15 @@ def test_two_processes(saved, family, on_a_slice, request, monkeypatch):
 def test_other_settings_are_refused_by_name(saved, options, message):
     with pytest.raises(ValueError, match=message), engine(saved("llama"), **options):
         pass
+
+
+def test_a_plain_script_forks_its_engine(saved):
+    printed = run_python(f"""
+        from serving import engines
+        llm = engines.LLM({str(saved("llama"))!r}, **engines.SMALL)
+        print("Reply:", engines.sequence(engines.generate(llm, [[5, 6, 7]], {{}})[0])[3:])
+    """).stdout
+    assert f"Reply: {references.greedy(saved('llama'), [[5, 6, 7]], [24])[0]}" in printed
 
 
 def test_a_plan_for_a_llama_of_8_billion(tmp_path):

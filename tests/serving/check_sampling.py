@@ -26,6 +26,20 @@ def llm(folder):
         yield llm
 
 
+# Before the others, since the counters are those of the process.
+def test_processed_logprobs_are_those_of_the_draw(folder):
+    with engine(folder, logprobs_mode="processed_logprobs", max_logprobs=-1) as llm:
+        options = {"temperature": 0.5, "top_k": 3, "logprobs": -1, "max_tokens": 1}
+        (result,) = generate(llm, prompts([9]), options)
+    top = logits_of_replies(folder, [result])[0][0].topk(3)
+    scores = result.outputs[0].logprobs[0]
+    finite = {token: each.logprob for token, each in scores.items() if each.logprob > -math.inf}
+    expected = zip(top.indices.tolist(), (top.values / 0.5).log_softmax(0).tolist(), strict=True)
+    assert len(scores) == references.VOCABULARY and finite == pytest.approx(
+        dict(expected), abs=1e-4
+    )
+
+
 def adjusted(logits, prompt, so_far, options):
     logits = logits.clone()
     for token, bias in options.get("logit_bias", {}).items():
@@ -124,7 +138,9 @@ def test_logprobs_of_prompts_and_replies(folder, llm):
         prompt, (reply,) = result.prompt_token_ids, result.outputs
         assert (reply.logprobs is None) == (own["logprobs"] is None)
         for at, scores in enumerate(reply.logprobs or []):
-            assert_scores(scores, logits[len(prompt) - 1 + at], reply.token_ids[at], own["logprobs"])
+            assert_scores(
+                scores, logits[len(prompt) - 1 + at], reply.token_ids[at], own["logprobs"]
+            )
         if own["prompt_logprobs"] is not None:
             assert len(result.prompt_logprobs) == len(prompt) and not result.prompt_logprobs[0]
             for at, scores in enumerate(result.prompt_logprobs[1:]):
@@ -141,17 +157,6 @@ def test_logprobs_of_named_tokens_and_of_part_of_a_prompt(folder, llm):
     assert not any(result.prompt_logprobs[:36])
     for at in range(36, 40):
         assert_scores(result.prompt_logprobs[at], logits[at - 1], result.prompt_token_ids[at], 0)
-
-
-def test_processed_logprobs_are_those_of_the_draw(folder):
-    with engine(folder, logprobs_mode="processed_logprobs", max_logprobs=-1) as llm:
-        options = {"temperature": 0.5, "top_k": 3, "logprobs": -1, "max_tokens": 1}
-        (result,) = generate(llm, prompts([9]), options)
-    top = logits_of_replies(folder, [result])[0][0].topk(3)
-    scores = result.outputs[0].logprobs[0]
-    finite = {token: each.logprob for token, each in scores.items() if each.logprob > -math.inf}
-    expected = zip(top.indices.tolist(), (top.values / 0.5).log_softmax(0).tolist(), strict=True)
-    assert len(scores) == references.VOCABULARY and finite == pytest.approx(dict(expected), abs=1e-4)
 
 
 def test_an_option_that_is_not_honoured_is_refused_by_name(llm):

@@ -31,19 +31,25 @@ def prompts(lengths=(1, 5, 17, 40, 150, 70, 33, 9, 120), seed=0):
     return [(shared + each)[: len(each)] if at % 2 else each for at, each in enumerate(own)]
 
 
-def programs(llm):
-    return [each["compiles"] + each["disk_cache_hits"] for each in llm.collective_rpc("stats")]
+def _work_that_warm_up_ends(llm):
+    ranks = llm.collective_rpc("stats")
+    # Processes on the CPU plugin meet through the host, so theirs cannot be recorded.
+    is_recorded = len(ranks) == 1 or os.environ["TORUS_PLATFORM"] == "tpu"
+    return [
+        (each["compiles"] + each["disk_cache_hits"], is_recorded and each["batches_in_python"])
+        for each in ranks
+    ]
 
 
 @contextlib.contextmanager
 def engine(folder, **options):
-    """Whatever it is then asked, it may load no further program."""
+    """Whatever it is then asked, it may load no program, and may not run the model's Python."""
     with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0", TORUS_FALLBACK="error"):
         llm = LLM(str(folder), **SMALL | options)
     try:
-        warm = programs(llm)
+        warm = _work_that_warm_up_ends(llm)
         yield llm
-        assert programs(llm) == warm
+        assert _work_that_warm_up_ends(llm) == warm, torch.tpu.report()
         assert not any(each["fallbacks"] for each in llm.collective_rpc("stats"))
     finally:
         llm.llm_engine.engine_core.shutdown()

@@ -40,7 +40,7 @@ FAMILIES = {
 
 @functools.cache
 def _process():
-    with mock.patch.dict(os.environ, TORCH_DEVICE_BACKEND_AUTOLOAD="0"):
+    with mock.patch.dict(os.environ, TORCH_DEVICE_BACKEND_AUTOLOAD="0", OMP_NUM_THREADS="1"):
         pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         pool.submit(int).result()
     return pool

@@ -1,6 +1,6 @@
-// Causal attention of many sequences to a cache in pages. The lengths are data, and loops visit only
-// the pages that a query can see. So one program serves any batch, at a cost that the pool's size
-// has no part in.
+// Causal attention of many sequences to a cache in pages. The lengths are data, and loops visit
+// only the pages that a query can see. So one program serves any batch, at a cost that the pool's
+// size has no part in.
 
 #include <algorithm>
 
@@ -33,7 +33,8 @@ class PagedAttention {
     check_bounds();
   }
 
-  /// A sequence that is decoding would waste all but one row of a tile, so it has a loop of its own.
+  /// A sequence that is decoding would waste all but one row of a tile, so it has a loop of its
+  /// own.
   Value result() const {
     const int64_t rows = terms_.query.dim(0);
     Value output =
@@ -87,7 +88,8 @@ class PagedAttention {
         reshape(transpose(reshape(queries, {rows, heads_, group, size_}), {1, 0, 2, 3}),
                 {heads_, rows * group, size_});
 
-    const Value length = min(tile.own(terms_.lengths), number(terms_.page_table.dim(1) * page_size_));
+    const Value length =
+        min(tile.own(terms_.lengths), number(terms_.page_table.dim(1) * page_size_));
     const Value first_position = length - tile.own(ends_) + tile.start;
     const Value positions =
         reshape(tile.start.builder().iota(DType::kI32, {rows, group}, 0), {rows * group, 1}) +
@@ -121,7 +123,8 @@ class PagedAttention {
             return transpose(squeeze(narrow(both, 2, which, 1), 2), {1, 0, 2});
           };
           // The rest of a page is left from another sequence, and may hold NaN.
-          const Value value = select(unsqueeze((at >= first_key) & (at <= last_key), 1), half(1), 0);
+          const Value value =
+              select(unsqueeze((at >= first_key) & (at <= last_key), 1), half(1), 0);
           Value is_seen = at <= positions;
           if (terms_.window > 0) is_seen = is_seen & (at > positions - number(terms_.window));
           return accumulated(state, select(is_seen, scores(query, half(0)), -kInfinity), value);

@@ -1,5 +1,5 @@
-// Top-k and top-p with `k` and `p` as data. Each finds its threshold a bit at a time, which takes 32
-// passes over the logits and no sort.
+// Top-k and top-p with `k` and `p` as data. Each finds its threshold a bit at a time, which takes
+// 32 passes over the logits and no sort.
 
 #include "ops/lowerings/common.h"
 

@@ -94,7 +94,9 @@ def split(spans: list[Span], sizes: Sizes) -> Iterator[Batch]:
         yield Batch(list(chunk), sizes.seeded, is_seeded=True)
 
 
-def pack(batch: Batch, sizes: Sizes, block_size: int, table_width: int) -> tuple[Integers, Integers]:
+def pack(
+    batch: Batch, sizes: Sizes, block_size: int, table_width: int
+) -> tuple[Integers, Integers]:
     """For each token its id, position and block, and for each sequence its start, length and table.
 
     Padding goes to block 0, which vLLM gives to no request.

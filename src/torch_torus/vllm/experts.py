@@ -43,7 +43,9 @@ class Experts(UnquantizedFusedMoEMethod):
     def store(self, layer: Any, name: str, weight: Tensor) -> None:
         setattr(layer, name, nn.Parameter(weight.mT.contiguous(), requires_grad=False))
 
-    def product(self, layer: Any, name: str, rows: Tensor, experts: Tensor, sizes: Tensor) -> Tensor:
+    def product(
+        self, layer: Any, name: str, rows: Tensor, experts: Tensor, sizes: Tensor
+    ) -> Tensor:
         return ops.ragged_dot(rows, getattr(layer, name), sizes)
 
     def apply_monolithic(

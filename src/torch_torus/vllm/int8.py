@@ -51,7 +51,9 @@ class _Experts(Experts):
         integers, scales = _rounded(weight)
         _replace(layer, name, integers.mT, scales)
 
-    def product(self, layer: Any, name: str, rows: Tensor, experts: Tensor, sizes: Tensor) -> Tensor:
+    def product(
+        self, layer: Any, name: str, rows: Tensor, experts: Tensor, sizes: Tensor
+    ) -> Tensor:
         scales: Tensor = getattr(layer, f"{name}_scales")
         return super().product(layer, name, rows, experts, sizes) * scales[experts]
 

@@ -38,7 +38,7 @@ class Products:
 
     def _product(self, x: Tensor, stacked_a: Tensor, stacked_b: Tensor) -> Tensor:
         a = self.copies[stacked_a]
-        shrunk = F.linear(x.to(a.dtype), a.flatten(0, 2)).unflatten(1, (len(a), -1))
+        shrunk = F.linear(x.to(a.dtype), a.flatten(0, 2)).view(len(x), len(a), -1)
         return self._expanded(shrunk, stacked_b)
 
     def add_lora_linear(

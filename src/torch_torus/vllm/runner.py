@@ -29,7 +29,7 @@ def _tensors_in(module: nn.Module, with_layers: bool) -> Iterator[Tensor]:
         yield module.kv_cache
     elif with_layers or not isinstance(module, nn.ModuleList):
         own = *module.parameters(False), *module.buffers(False), *vars(module).values()
-        yield from (each for each in own if isinstance(each, Tensor) and each.is_tpu)
+        yield from (each for each in own if isinstance(each, Tensor) and each.device.type == "tpu")
         for child in module.children():
             yield from _tensors_in(child, with_layers)
 
@@ -48,6 +48,7 @@ class Runner:
         self._scheduled: list[Request] = []
         self._rows_to_sample: dict[Request, int] = {}
         self._last_output = Output([], [])
+        self.batches_in_python = 0
 
         # Hidden states wait here for the sampler, and its tokens for the next step, so that no
         # program depends on two sizes. There is a row for each token of a batch, and then one for
@@ -81,7 +82,9 @@ class Runner:
             for each in self._scheduled
         ]
         ending = (request for request, positions in spans if positions.stop == len(request.tokens))
-        self._rows_to_sample = {each: row for row, each in enumerate(ending, self._sizes.tokens[-1])}
+        self._rows_to_sample = {
+            each: row for row, each in enumerate(ending, self._sizes.tokens[-1])
+        }
         for batch in batches.split(spans, self._sizes):
             self._run(batch)
             self._score_prompts(batch)
@@ -94,7 +97,9 @@ class Runner:
             grammars = dict(zip(names, grammar.grammar_bitmask, strict=False))
         sampled = []
         for is_seeded in False, True:
-            alike = [each for each in self._rows_to_sample.items() if each[0].is_seeded == is_seeded]
+            alike = [
+                each for each in self._rows_to_sample.items() if each[0].is_seeded == is_seeded
+            ]
             for chunk, table in self._tables(alike, is_seeded):
                 requests = [request for request, _ in chunk]
                 sampled.append(self._sampler.sample(self._head(table)[0], requests, grammars))
@@ -155,16 +160,20 @@ class Runner:
 
     def _warm_up_sampler(self, room: int) -> None:
         table = upload(np.zeros((2, room), np.int32))
-        self._keep(table, self._sampler.warm_up(self._head(table)[0]))
+        for tokens in self._sampler.warm_up(self._head(table)[0]):
+            self._keep(table, tokens)
 
     def _graphed(self, function: _Graphed, with_layers: bool, whole: bool = False) -> _Graphed:
         weights = dict.fromkeys(_tensors_in(self._model, with_layers))
         state = [self._states, self._tokens, *weights, *self._adapters.tensors]
-        graphed = tpu.graphed(function, state, whole=whole)
+        # A compiled helper of vLLM's would keep the call around it from being recorded.
+        uncompiled = torch.compiler.set_stance("force_eager")(function)
+        graphed = tpu.graphed(uncompiled, state, whole=whole)
         is_sharded = self._config.parallel_config.tensor_parallel_size > 1
         return tpu.distributed.spmd_safe(graphed) if is_sharded else graphed
 
     def _forward_on_device(self, tokens: Tensor, sequences: Tensor) -> list[Tensor]:
+        self.batches_in_python += 1
         ids, positions, blocks, rows, slots = (each.clone() for each in tokens)
         ids = torch.where(ids < 0, self._tokens[(~ids).clamp(min=0)], ids)
         tables = sequences[:-1, 2:], sequences[:-1, 1], sequences[:, 0]

@@ -2,7 +2,7 @@
 request needs it."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,7 +41,9 @@ class Sampled(NamedTuple):
 def _edit(logits: Tensor, places: Tensor, changes: Tensor) -> list[Tensor]:
     (rows, tokens), (factor, shift) = places, changes
     old = logits[rows, tokens]
-    return [logits.index_put((rows, tokens), torch.where(old > 0, old / factor, old * factor) + shift)]
+    return [
+        logits.index_put((rows, tokens), torch.where(old > 0, old / factor, old * factor) + shift)
+    ]
 
 
 def _mask(logits: Tensor, words: Tensor) -> list[Tensor]:
@@ -54,20 +56,19 @@ def _likeliest(logits: Tensor) -> list[Tensor]:
 
 
 def _draw(logits: Tensor, options: Tensor) -> list[Tensor]:
-    temperature, min_p, top_k, top_p, uniform = options[:, :, None]
+    temperature, min_p, top_k, top_p, uniform = options
     is_greedy = temperature < _GREEDY_BELOW
-    logits = logits / torch.where(is_greedy, 1, temperature)
-    largest, likeliest = logits.max(1, keepdim=True)
-    logits = logits.masked_fill(logits < largest + min_p.log(), -math.inf)
-    logits = ops.top_k_top_p(logits, top_k[:, 0].int(), top_p[:, 0])
-    weights = (logits - largest).exp()
+    logits = logits / torch.where(is_greedy, 1, temperature)[:, None]
+    largest, likeliest = logits.max(1)
+    logits = logits.masked_fill(logits < (largest + min_p.log())[:, None], -math.inf)
+    logits = ops.top_k_top_p(logits, top_k.int(), top_p)
+    weights = (logits - largest[:, None]).exp()
     totals = weights.cumsum(1)
     # Rounding can make the totals rise at a token with no weight, or never pass the draw.
-    is_past = (totals > uniform * totals[:, -1:]) & (weights > 0)
+    is_past = (totals > (uniform * totals[:, -1])[:, None]) & (weights > 0)
     tokens = torch.arange(logits.shape[1], dtype=torch.int32, device="tpu")
-    first = torch.where(is_past, tokens, logits.shape[1]).amin(1, keepdim=True)
-    chosen = torch.where(is_greedy | (first == logits.shape[1]), likeliest.int(), first)
-    return [chosen[:, 0].clone(), logits]
+    first = torch.where(is_past, tokens, logits.shape[1]).amin(1)
+    return [torch.where(is_greedy | (first == logits.shape[1]), likeliest.int(), first), logits]
 
 
 class Sampler:
@@ -81,14 +82,18 @@ class Sampler:
         self._likeliest, self._draw = tpu.graphed(_likeliest), tpu.graphed(_draw)
         self._score = tpu.graphed(self._score_on_device)
 
-    def warm_up(self, logits: Tensor) -> Tensor:
-        rows = len(logits)
-        self._edited(logits, [[Edit(0, 1, 0)]])
-        self._mask(logits, upload(self._all_allowed(rows)))
-        self._draw(logits, upload(np.zeros((5, rows), np.float32)))
-        (chosen,) = self._likeliest(logits)
-        self.score(logits, chosen, [], [])
-        return chosen
+    def warm_up(self, raw: Tensor) -> Iterator[Tensor]:
+        """Yields tokens. A program can depend on what made its operands, so each stage is fed by
+        each that can come before it."""
+        rows = len(raw)
+        edited = self._edited(self._edited(raw, [[Edit(0, 1, 0)]]), [[Edit(0, 1, 0)]])
+        masked = [self._mask(each, upload(self._all_allowed(rows)))[0] for each in (raw, edited)]
+        for logits in raw, edited, masked[0]:
+            drawn, truncated = self._draw(logits, upload(self._options(rows, [])))
+            for chosen, scored in (drawn, truncated), (self._likeliest(logits)[0], logits):
+                self.score(scored if self._mode.startswith("processed") else raw, chosen, [], [])
+                yield chosen
+        self.score(raw, upload(np.zeros(rows, np.int32)), [], [])
 
     def sample(
         self, raw: Tensor, requests: Sequence[Request], grammars: dict[str, Integers]
@@ -126,7 +131,10 @@ class Sampler:
 
         def read() -> list[Scores]:
             tokens, values, ranks = (each.cpu().numpy() for each in results)
-            return [Scores(tokens[row, at], values[row, at], ranks[row]) for row, at in enumerate(columns)]
+            return [
+                Scores(tokens[row, at], values[row, at], ranks[row])
+                for row, at in enumerate(columns)
+            ]
 
         return read
 
@@ -164,7 +172,7 @@ class Sampler:
         words = self._all_allowed(rows)
         for row, request in enumerate(requests):
             if (grammar := grammars.get(request.id)) is not None:
-                words[row] = grammar
+                words[row] = grammar[: words.shape[1]]  # A tokenizer may have more tokens.
             if tokens := request.options.allowed_token_ids:
                 is_allowed = np.isin(np.arange(32 * words.shape[1]), tokens)
                 words[row] &= np.packbits(is_allowed, bitorder="little").view(np.int32)

@@ -61,7 +61,9 @@ class Worker(WorkerBase):
         }
 
     def determine_available_memory(self) -> int:
-        block = sum(each.spec.page_size_bytes for each in self.get_kv_cache_layer_configs().values())
+        block = sum(
+            each.spec.page_size_bytes for each in self.get_kv_cache_layer_configs().values()
+        )
         return memory.for_cache(self.vllm_config, self.sizes, block)
 
     def update_max_model_len(self, max_model_len: int) -> None:
@@ -72,23 +74,28 @@ class Worker(WorkerBase):
         if len(groups) != 1:
             raise ValueError("Torus cannot run a model whose layers need several kinds of cache.")
         pools = {
-            name: attention.new_pages(layers[name], kv_cache_config.num_blocks, groups[0].block_size)
+            name: attention.new_pages(
+                layers[name], kv_cache_config.num_blocks, groups[0].block_size
+            )
             for name in groups[0].layer_names
         }
         for name, layer in layers.items():
             layer.kv_cache = pools[layer.kv_sharing_target_layer_name or name]
-        self.runner = Runner(self.vllm_config, self.model, self.adapters, self.sizes, [*pools.values()])
+        self.runner = Runner(
+            self.vllm_config, self.model, self.adapters, self.sizes, [*pools.values()]
+        )
 
     @torch.no_grad()
     def compile_or_warm_up_model(self) -> CompilationTimes:
         began, before = time.monotonic(), tpu.stats()["compiles"]
         steps = list(self.runner.warm_up_steps())
-        warnings.filterwarnings("ignore", "The code at .* keeps compiling")  # As it should, here.
-        for number, (name, step) in enumerate(steps, 1):
-            _logger.info("Warming up, %d of %d: %s", number, len(steps), name)
-            step()
-            step()
-            tpu.synchronize()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The code at .* keeps compiling")
+            for number, (name, step) in enumerate(steps, 1):
+                _logger.info("Warming up, %d of %d: %s", number, len(steps), name)
+                step()
+                step()  # This one is recorded.
+                tpu.synchronize()
         seconds, compiles = time.monotonic() - began, tpu.stats()["compiles"] - before
         _logger.info("Warm-up took %.1f s, and compiled %d programs.", seconds, compiles)
         return CompilationTimes(language_model=seconds, encoder=0)
@@ -127,4 +134,7 @@ class Worker(WorkerBase):
 
     def stats(self) -> dict[str, Any]:
         """For `collective_rpc`."""
-        return {**tpu.stats(), "memory_reserved": tpu.memory_reserved()}
+        return tpu.stats() | {
+            "memory_reserved": tpu.memory_reserved(),
+            "batches_in_python": self.runner.batches_in_python,
+        }
