@@ -21,23 +21,15 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def llm(folder):
-    with engine(folder) as llm:
+def shared(folder):
+    with engines.started(folder) as llm:
         yield llm
 
 
-# Before the others, since the counters are those of the process.
-def test_processed_logprobs_are_those_of_the_draw(folder):
-    with engine(folder, logprobs_mode="processed_logprobs", max_logprobs=-1) as llm:
-        options = {"temperature": 0.5, "top_k": 3, "logprobs": -1, "max_tokens": 1}
-        (result,) = generate(llm, prompts([9]), options)
-    top = logits_of_replies(folder, [result])[0][0].topk(3)
-    scores = result.outputs[0].logprobs[0]
-    finite = {token: each.logprob for token, each in scores.items() if each.logprob > -math.inf}
-    expected = zip(top.indices.tolist(), (top.values / 0.5).log_softmax(0).tolist(), strict=True)
-    assert len(scores) == references.VOCABULARY and finite == pytest.approx(
-        dict(expected), abs=1e-4
-    )
+@pytest.fixture
+def llm(shared):
+    with engines.staying_warm(shared):
+        yield shared
 
 
 def adjusted(logits, prompt, so_far, options):
@@ -178,3 +170,17 @@ def test_memory_is_flat_over_5000_requests(llm):
     later_host, later_device = memory_after(5000, 100)
     print(f"The process grew by {later_host - host} bytes.")
     assert later_device == device and later_host - host < 8 << 20
+
+
+# Last, so that it compiles nothing for the others.
+def test_processed_logprobs_are_those_of_the_draw(folder):
+    with engine(folder, logprobs_mode="processed_logprobs", max_logprobs=-1) as llm:
+        options = {"temperature": 0.5, "top_k": 3, "logprobs": -1, "max_tokens": 1}
+        (result,) = generate(llm, prompts([9]), options)
+    top = logits_of_replies(folder, [result])[0][0].topk(3)
+    scores = result.outputs[0].logprobs[0]
+    finite = {token: each.logprob for token, each in scores.items() if each.logprob > -math.inf}
+    expected = zip(top.indices.tolist(), (top.values / 0.5).log_softmax(0).tolist(), strict=True)
+    assert len(scores) == references.VOCABULARY and finite == pytest.approx(
+        dict(expected), abs=1e-4
+    )

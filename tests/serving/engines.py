@@ -42,17 +42,28 @@ def _work_that_warm_up_ends(llm):
 
 
 @contextlib.contextmanager
-def engine(folder, **options):
-    """Whatever it is then asked, it may load no program, and may not run the model's Python."""
+def started(folder, **options):
     with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0", TORUS_FALLBACK="error"):
         llm = LLM(str(folder), **SMALL | options)
     try:
-        warm = _work_that_warm_up_ends(llm)
         yield llm
-        assert _work_that_warm_up_ends(llm) == warm, torch.tpu.report()
-        assert not any(each["fallbacks"] for each in llm.collective_rpc("stats"))
     finally:
         llm.llm_engine.engine_core.shutdown()
+
+
+@contextlib.contextmanager
+def staying_warm(llm):
+    """Whatever it is asked, it may load no program, and may not run the model's Python."""
+    warm = _work_that_warm_up_ends(llm)
+    yield llm
+    assert _work_that_warm_up_ends(llm) == warm, torch.tpu.report()
+    assert not any(each["fallbacks"] for each in llm.collective_rpc("stats"))
+
+
+@contextlib.contextmanager
+def engine(folder, **options):
+    with started(folder, **options) as llm, staying_warm(llm):
+        yield llm
 
 
 def generate(llm, prompts, options, **more):
