@@ -4,9 +4,8 @@ import argparse
 import os
 import subprocess
 import sys
+from importlib import metadata
 from typing import Any
-
-import torch
 
 from torch_torus.vllm import VERSION
 
@@ -24,7 +23,7 @@ def _install(_: argparse.Namespace) -> int:
     """vLLM's wheels need CUDA and another torch. From source it is only Python."""
     pip = [sys.executable, "-m", "pip", "install"]
     vllm = ["--no-build-isolation", "--no-binary", "vllm", f"vllm=={VERSION}"]
-    for arguments in _BUILD_TOOLS, [*vllm, f"torch=={torch.__version__}"]:
+    for arguments in _BUILD_TOOLS, [*vllm, f"torch=={metadata.version('torch')}"]:
         if status := subprocess.run([*pip, *arguments], env=os.environ | _SETTINGS).returncode:
             raise RuntimeError(f"vLLM was not installed: pip ended with {status}.")
     return 0
