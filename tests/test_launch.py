@@ -106,6 +106,16 @@ def test_a_job_on_tpu_vms_from_renting_to_deleting(cloud, monkeypatch, capfd):
     assert launch(*VM, "--delete", "--yes") == 0 and not (cloud / "0").exists()
 
 
+def test_a_worker_that_fails_after_the_first_has_ended_fails_the_job(cloud, capfd):
+    subprocess.run(["gcloud", "compute", "tpus", "queued-resources", "create", "it"], check=True)
+    for home, job in ("0", "true"), ("1", "sleep 3; echo The disk is full; (exit 7)"):
+        (folder := cloud / home / "torus" / VM[-1]).mkdir(parents=True)
+        script = f": > log; {{ {job}; echo $? > status; }} > log 2>&1 & echo $! > pid"
+        subprocess.run(["sh", "-c", script], cwd=folder, check=True)
+    assert launch(*VM, "--logs") == 7
+    assert capfd.readouterr().out.count("The disk is full") == 1
+
+
 def test_stopping_gives_time_to_save_and_leaves_no_process(cloud, code):
     (code / "linger.py").write_text(LINGER)
     subprocess.run(["gcloud", "compute", "tpus", "queued-resources", "create", "it"], check=True)

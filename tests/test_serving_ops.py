@@ -166,3 +166,21 @@ def test_a_function_that_needs_the_host_or_an_unnamed_tensor_keeps_running_its_p
         x = torch.tensor([turn, 1.0]).to("tpu")
         unnamed += 1
         assert reads(x)[0][1].item() == turn + 1 and adds(x)[0][1].item() == turn + 3
+
+
+@torch.no_grad()
+def test_an_unnamed_tensor_is_followed_though_it_is_a_fill_or_is_only_written():
+    bias, copied, computed, cleared = (torch.zeros(2, device="tpu") for _ in range(4))
+    functions = [
+        torch.tpu.graphed(lambda x: [x + bias]),
+        torch.tpu.graphed(lambda x: [x + copied.copy_(x)]),
+        torch.tpu.graphed(lambda x: [x + torch.neg(x, out=computed)]),
+        torch.tpu.graphed(lambda x: [x + cleared.zero_()]),
+    ]
+    for turn in range(4):
+        x = torch.tensor([turn, 1.0]).to("tpu")
+        bias.fill_(turn)
+        cleared.fill_(7)
+        firsts = [function(x)[0][0].item() for function in functions]
+        assert firsts == [2 * turn, 2 * turn, 0, turn]
+        assert [each[0].item() for each in (copied, computed, cleared)] == [turn, -turn, 0]

@@ -7,6 +7,7 @@
 
 #include "aten/backend.h"
 #include "aten/errors.h"
+#include "aten/tape.h"
 
 namespace torus::aten {
 namespace {
@@ -114,9 +115,7 @@ class Allocator final : public c10::DeviceAllocator {
 
 const bool kRegistered = (c10::SetAllocator(kDeviceType, allocator()), true);
 
-}  // namespace
-
-Contents& Contents::of(const c10::DataPtr& pointer) {
+Block& block_behind(const c10::DataPtr& pointer) {
   if (pointer.get_deleter() == &free_contents) return *static_cast<Block*>(pointer.get_context());
 
   // Pickling wraps a storage's address in a new tensor. That is rare enough for a search.
@@ -127,6 +126,14 @@ Contents& Contents::of(const c10::DataPtr& pointer) {
   TORCH_CHECK(block != nullptr,
               "This TPU storage was made from an address that begins no storage.");
   return *block;
+}
+
+}  // namespace
+
+Contents& Contents::of(const c10::DataPtr& pointer) {
+  Contents& contents = block_behind(pointer);
+  Tape::Recorder::note_use(contents);
+  return contents;
 }
 
 c10::DataPtr allocate(c10::DeviceIndex device, int64_t bytes) {
@@ -147,6 +154,8 @@ c10::DataPtr allocate(c10::DeviceIndex device, int64_t bytes) {
   block->address = next_address(bytes);
   block->older = std::exchange(used.newest, block);
   if (block->older != nullptr) block->older->newer = block;
+  lock.unlock();
+  Tape::Recorder::note_new(*block);
   return {block->address, block, &free_contents, {kDeviceType, device}};
 }
 

@@ -139,8 +139,8 @@ IValues Tape::results_from(const IValues& arguments,
   return results;
 }
 
-Tape::Recorder::Recorder(IValues arguments)
-    : outer_(std::exchange(open_recorder, this)), arguments_(std::move(arguments)) {
+Tape::Recorder::Recorder(IValues arguments, bool is_traced)
+    : outer_(open_recorder), arguments_(std::move(arguments)), is_traced_(is_traced) {
   tape_.device_ = current_device();
   for (const c10::IValue& argument : arguments_) {
     if (!argument.isTensor()) {
@@ -149,7 +149,9 @@ Tape::Recorder::Recorder(IValues arguments)
     }
     const at::Tensor& tensor = argument.toTensor();
     storages_.try_emplace(&contents_of(tensor), add_slot(value_of(tensor).ref()));
+    own_storages_.insert(&contents_of(tensor));
   }
+  open_recorder = this;
 }
 
 Tape::Recorder::~Recorder() { open_recorder = outer_; }
@@ -158,6 +160,15 @@ Tape::Recorder* Tape::Recorder::current() { return open_recorder; }
 
 void Tape::Recorder::spoil() {
   if (open_recorder != nullptr) open_recorder->spoiled_ = true;
+}
+
+void Tape::Recorder::note_new(const Contents& contents) {
+  if (open_recorder != nullptr) open_recorder->own_storages_.insert(&contents);
+}
+
+void Tape::Recorder::note_use(const Contents& contents) {
+  const Recorder* open = open_recorder;
+  if (open != nullptr && !open->is_traced_ && !open->own_storages_.contains(&contents)) spoil();
 }
 
 Tape::Slot Tape::Recorder::add_slot(const engine::ValueRef& value) {

@@ -6,6 +6,7 @@
 #include <ATen/core/ivalue.h>
 
 #include <unordered_map>
+#include <unordered_set>
 
 #include "aten/signature.h"
 #include "engine/op.h"
@@ -79,7 +80,8 @@ class Tape {
 /// While one exists, it is told of this thread's ops.
 class Tape::Recorder {
  public:
-  explicit Recorder(IValues arguments);
+  /// A traced graph's other tensors are constants. Those of plain Python may change between calls.
+  Recorder(IValues arguments, bool is_traced);
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
   ~Recorder();
@@ -87,6 +89,8 @@ class Tape::Recorder {
   static Recorder* current();
   /// Says that the host is doing something that a tape would not repeat, such as reading a value.
   static void spoil();
+  static void note_new(const Contents& contents);
+  static void note_use(const Contents& contents);
 
   void add(const engine::Op& op, const ops::Recipe& recipe, c10::DeviceIndex device);
   /// Null if the call cannot be repeated from a tape.
@@ -103,6 +107,9 @@ class Tape::Recorder {
   std::vector<engine::ValueRef> values_;
   std::unordered_map<const engine::Value*, Slot> slots_;
   std::unordered_map<const Contents*, int32_t> storages_;
+  /// The arguments' storages, and those that the call has made.
+  std::unordered_set<const Contents*> own_storages_;
+  bool is_traced_;
   bool spoiled_ = false;
 };
 

@@ -103,7 +103,7 @@ void bind_compile(py::module_& m) {
     const bool is_cpu = aten::runtime().compiler().dialect() == ir::Dialect::kCpu;
     return is_cpu ? ir::disabled_cpu_passes(/*has_kernels=*/true) : "";
   });
-  py::class_<Tapes>(m, "Tapes").def(py::init());
+  py::class_<Tapes>(m, "Tapes").def(py::init<bool>(), py::arg("is_traced"));
   py::class_<Region>(m, "Region")
       .def(py::init<const pjrt::Options&, bool>(), py::arg("xla_flags"), py::arg("is_whole"))
       .def("run", &Region::run);

@@ -66,7 +66,7 @@ py::object Tapes::run(const py::function& graph, const py::list& arguments) {
   }
   if (is_new || kind.recorded) return graph(arguments);
 
-  aten::Tape::Recorder recorder(*given);
+  aten::Tape::Recorder recorder(*given, is_traced_);
   py::object results = graph(arguments);
   const std::optional<aten::IValues> made = from_python(results);
   kinds_[*key] = {.recorded = true, .tape = made ? recorder.finish(*made) : nullptr};

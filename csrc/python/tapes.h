@@ -12,6 +12,9 @@ class Tapes {
   /// Beyond this many kinds of call, all are forgotten.
   static constexpr size_t kMaxKinds = 64;
 
+  /// As for `Tape::Recorder`.
+  explicit Tapes(bool is_traced) : is_traced_(is_traced) {}
+
   /// Does what `graph(arguments)` does, which empties the list. A kind of call is recorded when it
   /// comes up a second time, since one whose sizes keep changing may never do so.
   pybind11::object run(const pybind11::function& graph, const pybind11::list& arguments);
@@ -22,6 +25,7 @@ class Tapes {
     std::shared_ptr<const aten::Tape> tape;
   };
 
+  bool is_traced_;
   std::unordered_map<aten::Signature::Key, Kind, aten::Signature::KeyHash> kinds_;
 };
 

@@ -1,12 +1,15 @@
 """Stands in for `gcloud compute`. A worker is a folder in $CLOUD, with real processes."""
 
 import argparse
+import contextlib
 import json
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import psutil
 
 CLOUD = Path(os.environ["CLOUD"])
 STATES = CLOUD / "states"
@@ -31,6 +34,15 @@ def describe(_):
 
 
 def delete(_):
+    """A machine's processes end with it."""
+    while running := [
+        each
+        for each in psutil.process_iter(["cwd"])
+        if each.info["cwd"] and any(map(Path(each.info["cwd"]).is_relative_to, HOMES))
+    ]:
+        for each in running:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
     for home in HOMES:
         shutil.rmtree(home)
     STATES.unlink()

@@ -31,10 +31,21 @@ def test_float32_gives_the_same_tokens(saved, family):
         assert_greedy_as_transformers(saved(family), generate(llm, prompts(), SCORED))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "gpt2", "qwen3_moe"])
-def test_bfloat16_is_as_exact_as_transformers_and_a_seed_gives_the_same_bits(saved, family):
+def test_a_model_that_also_sees_serves_its_text(saved):
+    with pytest.raises(ValueError, match="--language-model-only"), engine(saved("gemma3")):
+        pass
+    with engine(saved("gemma3"), language_model_only=True) as llm:
+        assert_greedy_as_transformers(saved("gemma3"), generate(llm, prompts(), SCORED))
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [(each, "bfloat16") for each in ["llama", "qwen3", "gemma3_text", "gpt2", "qwen3_moe"]]
+    + [("qwen2_moe", "float16")],
+)
+def test_16_bits_are_as_exact_as_transformers_and_a_seed_gives_the_same_bits(saved, family, dtype):
     folder, seeded = saved(family), SCORED | {"seed": 7, "temperature": 1, "max_tokens": 60}
-    with engine(folder, dtype="bfloat16") as llm:
+    with engine(folder, dtype=dtype) as llm:
         results = generate(llm, prompts(), SCORED)
         (alone,) = generate(llm, prompts()[3:4], seeded)
         assert llm.reset_prefix_cache()
@@ -48,7 +59,7 @@ def test_bfloat16_is_as_exact_as_transformers_and_a_seed_gives_the_same_bits(sav
         return torch.cat(list(map(engines.logprobs_at, logits, results)))
 
     exact, ours = of_transformers("float32"), torch.cat(list(map(engines.chosen_logprobs, results)))
-    assert (ours - exact).abs().mean() < 1.5 * (of_transformers("bfloat16") - exact).abs().mean()
+    assert (ours - exact).abs().mean() < 1.5 * (of_transformers(dtype) - exact).abs().mean()
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2_moe"])

@@ -31,6 +31,16 @@ FAMILIES = {
     "qwen3": _SIZES | {"head_dim": 128},
     "gemma2": _WINDOWED | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
     "gemma3_text": _WINDOWED,
+    "gemma3n_text": _WINDOWED
+    | {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": 2 * _WINDOWED["layer_types"],
+        "activation_sparsity_pattern": 4 * [0.0],
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 16,
+        "laurel_rank": 8,
+    },
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": LONGEST},
     "mixtral": _SIZES | {"num_local_experts": 4},
     "qwen2_moe": _EXPERTS | {"shared_expert_intermediate_size": 48},
@@ -72,9 +82,13 @@ def save_model(family, folder, vocabulary=VOCABULARY):
 
     torch.manual_seed(0)
     ids = {"vocab_size": vocabulary, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **copy.deepcopy(FAMILIES[family]), **ids)
-    )
+    if family == "gemma3":
+        vision = {"image_size": 28, "patch_size": 14} | _SIZES
+        settings = {"text_config": _WINDOWED | ids, "vision_config": vision}
+    else:
+        settings = FAMILIES[family] | ids
+    config = AutoConfig.for_model(family, **copy.deepcopy(settings))
+    model = AutoModelForCausalLM.from_config(config)
     for weight in model.parameters():
         # Large enough for attention to choose, and exact in bfloat16.
         weight.copy_((weight + 0.1 * torch.randn_like(weight)).bfloat16())

@@ -41,8 +41,8 @@ def _plan_script(arguments: argparse.Namespace, **settings: Any) -> list[report.
 def _plan_server(arguments: argparse.Namespace, **settings: Any) -> list[serving.ServingPlan]:
     if arguments.html:
         raise ValueError("--serve has no --html.")
-    options = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    plans = serving.make_plans([arguments.serve, *options], arguments.target, **settings)
+    command = [arguments.serve, *run.words_in(arguments)]
+    plans = serving.make_plans(command, arguments.target, **settings)
     print(*plans, sep="\n\n")
     return plans
 

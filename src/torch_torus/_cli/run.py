@@ -21,8 +21,13 @@ def add_script_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def words_in(arguments: argparse.Namespace) -> list[str]:
+    words: list[str] = arguments.command
+    return words[1:] if words[:1] == ["--"] else words
+
+
 def script_in(arguments: argparse.Namespace) -> _script.Script:
-    words = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    words = words_in(arguments)
     if not words:
         raise ValueError("Name a script to run.")
     script = _script.Script(words[0], tuple(words[1:]), arguments.module)

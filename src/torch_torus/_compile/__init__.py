@@ -42,7 +42,7 @@ class _Graph:
         self._module = rewrite.runnable(traced)
         self._region = region
         self._sizes = sizes
-        self._tapes = _C.Tapes() if purity.is_pure(traced) else None
+        self._tapes = _C.Tapes(is_traced=True) if purity.is_pure(traced) else None
         # AOTAutograd then hands over a list, which is emptied so that the inputs can be freed.
         self._boxed_call = True
 

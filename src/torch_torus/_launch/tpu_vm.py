@@ -92,16 +92,24 @@ class TpuVm:
         detached = f"setsid nohup sh -c {shlex.quote(job)} > log 2>&1 < /dev/null & echo $! > pid"
         self._ssh(f"cd {self.folder} && rm -f status && : > log && {{ {detached}; }}")
 
-    def logs(self) -> int:
-        """Follows the first worker until its job ends, and returns that job's status."""
+    def _await_end(self, worker: str, wait: str, wait_again: str) -> int:
+        """The job's status, over as many connections as it takes."""
         for attempt in range(_MOST_TRIES):
-            follow = f'tail -n {0 if attempt else "+1"} -f --pid="$(cat pid)" log'
-            script = f'cd {self.folder} && {follow}; exit "$(cat status || echo 1)"'
-            status = self._ssh(script, worker="0", check=False)
+            script = f"cd {self.folder} && {wait_again if attempt else wait}"
+            status = self._ssh(f'{script}; exit "$(cat status || echo 1)"', worker, check=False)
             if status != _CONNECTION_LOST or self._state(None) in _GONE:
                 return status
             time.sleep(_POLL_SECONDS)
         raise RuntimeError("The connection is lost, and the job may go on. --logs follows it.")
+
+    def logs(self) -> int:
+        """Follows the first worker. The job has ended well only once all have: one may be saving."""
+        follow = 'tail -f --pid="$(cat pid)"'
+        if status := self._await_end("0", f"{follow} -n +1 log", f"{follow} -n 0 log"):
+            return status
+        failure = '{ echo "The job failed on $(hostname):"; tail -n 50 log; }'
+        wait = f"{follow} /dev/null && grep -qsx 0 status || {failure}"
+        return self._await_end("all", wait, wait)
 
     def stop(self) -> int:
         """SIGTERM, time to save, and SIGKILL. A variable marks all of the job's processes."""

@@ -14,12 +14,12 @@ def graphed(
     """Repeats the ops of `function` without running its Python, as a CUDA graph does.
 
     It takes tensors, and returns a list of them. The second call with the same shapes under
-    `no_grad` is recorded, so the ops must depend on nothing but those shapes. `state` must have
-    every other tensor that it reads or writes, such as weights and caches.
+    `no_grad` is recorded, so the ops must depend on nothing but those shapes. Its Python keeps
+    running unless `state` has every other tensor that it uses, such as weights and caches.
 
     Layers share programs as in eager. With `whole`, a call is one program.
     """
-    region, tapes = _C.Region({}, is_whole=whole), _C.Tapes()
+    region, tapes = _C.Region({}, is_whole=whole), _C.Tapes(is_traced=False)
     # A tape takes no subclasses, and knows a tensor by its storage.
     aliases = [each.detach().as_subclass(Tensor) for each in state]
 

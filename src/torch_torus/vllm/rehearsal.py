@@ -58,8 +58,7 @@ def play(model: str, options: list[str], devices: int, answer: Path) -> Iterator
         worker.init_device()
         worker.load_model()
         layers, weight_bytes = worker.get_kv_cache_layer_configs(), tpu.memory_allocated()
-        block_size = config.cache_config.block_size
-        block_bytes = sum(layer.spec.page_size_bytes for layer in layers.values())
+        block_size, block_bytes = config.cache_config.block_size, worker.block_bytes()
         blocks = config.cache_config.num_gpu_blocks_override
         blocks = blocks or worker.determine_available_memory() // block_bytes
         group = SimpleNamespace(layer_names=list(layers), block_size=block_size)

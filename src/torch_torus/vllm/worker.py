@@ -16,7 +16,7 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from torch_torus import tpu
-from torch_torus.vllm import attention, int8, memory  # noqa: F401  int8 registers itself.
+from torch_torus.vllm import attention, experts, int8, memory  # noqa: F401  Two register on import.
 from torch_torus.vllm.batches import Sizes, runs_on_the_host
 from torch_torus.vllm.lora import Adapters
 from torch_torus.vllm.runner import Runner
@@ -60,11 +60,11 @@ class Worker(WorkerBase):
             if layer.kv_sharing_target_layer_name is None
         }
 
+    def block_bytes(self) -> int:
+        return sum(each.spec.page_size_bytes for each in self.get_kv_cache_layer_configs().values())
+
     def determine_available_memory(self) -> int:
-        block = sum(
-            each.spec.page_size_bytes for each in self.get_kv_cache_layer_configs().values()
-        )
-        return memory.for_cache(self.vllm_config, self.sizes, block)
+        return memory.for_cache(self.vllm_config, self.sizes, self.block_bytes())
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
