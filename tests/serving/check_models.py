@@ -126,6 +126,13 @@ def test_other_settings_are_refused_by_name(saved, options, message):
         pass
 
 
+def test_a_model_that_vllm_gets_wrong_is_refused(tmp_path):
+    config = {"model_type": "gemma3n_text", "architectures": ["Gemma3nForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="does not support Gemma 3n"), engine(tmp_path):
+        pass
+
+
 def test_a_plain_script_forks_its_engine(saved):
     printed = run_python(f"""
         from serving import engines

@@ -31,15 +31,14 @@ FAMILIES = {
     "qwen3": _SIZES | {"head_dim": 128},
     "gemma2": _WINDOWED | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
     "gemma3_text": _WINDOWED,
-    "gemma3n_text": _WINDOWED
+    "gemma4_text": _WINDOWED
     | {
         "num_hidden_layers": 4,
         "num_kv_shared_layers": 2,
         "layer_types": 2 * _WINDOWED["layer_types"],
-        "activation_sparsity_pattern": 4 * [0.0],
+        "global_head_dim": 64,
         "vocab_size_per_layer_input": VOCABULARY,
         "hidden_size_per_layer_input": 16,
-        "laurel_rank": 8,
     },
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": LONGEST},
     "mixtral": _SIZES | {"num_local_experts": 4},

@@ -26,6 +26,8 @@ def _unsupported_settings(config: Any) -> list[str]:
         "models that do not generate text": model.runner_type != "generate",
         "encoder-decoder models": model.is_encoder_decoder,
         "models with a recurrent state": model.is_hybrid or model.is_attention_free,
+        # Given token ids, vLLM's model leaves out the embeddings of each layer.
+        "Gemma 3n": model.hf_text_config.model_type == "gemma3n_text",
         "images and sound (pass --language-model-only)": media and not media.language_model_only,
         "--speculative-config": config.speculative_config,
         "--diffusion-config": config.diffusion_config,
@@ -107,9 +109,12 @@ class TorusPlatform(Platform):
     def get_attn_backend_cls(
         cls, selected_backend: object, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
         from torch_torus.vllm.attention import Backend
 
-        if selected_backend is not None:
+        # vLLM itself names Triton's for a model that FlashAttention cannot take, such as Gemma 4.
+        if selected_backend not in (None, AttentionBackendEnum.TRITON_ATTN):
             raise ValueError("Torus does not support --attention-backend: it has its own.")
         needs = attn_selector_config._asdict()
         if reasons := Backend.validate_configuration(device_capability=None, **needs):
