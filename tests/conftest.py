@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 # Before torch is imported. The tests start from an empty cache and from the default settings.
 for name in [name for name in os.environ if name.startswith("TORUS_") and name != "TORUS_PLATFORM"]:
@@ -9,6 +10,8 @@ for name in [name for name in os.environ if name.startswith("TORUS_") and name !
 os.environ.setdefault("TORUS_PLATFORM", "cpu")
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["PYTHONWARNINGS"] = REFUSALS = "error:A TPU would refuse"  # In child processes too.
+SITE = Path(__file__).with_name("site")
+os.environ["PYTHONPATH"] = ":".join(filter(None, [os.environ.get("PYTHONPATH"), str(SITE)]))
 CACHE = os.environ["TORUS_CACHE_DIR"] = tempfile.mkdtemp(prefix="torus-tests-")
 
 import pytest  # noqa: E402

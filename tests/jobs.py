@@ -4,12 +4,11 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import sweep
+from support import TESTS, WITH_TESTS
 
-TESTS = Path(__file__).parent
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
@@ -30,7 +29,7 @@ def two_hosts(count):
 
 def run(launcher, folder, *arguments, **environ):
     # The code generator's optimizations would take most of the time, on every rank.
-    environ = {"PYTHONPATH": TESTS, "XLA_FLAGS": sweep.QUICK_COMPILES} | environ
+    environ = {"PYTHONPATH": WITH_TESTS, "XLA_FLAGS": sweep.QUICK_COMPILES} | environ
     environ["TORUS_DUMP"] = folder / "programs"
     return subprocess.run(
         [*launcher, "-m", "ranks", folder, *arguments],

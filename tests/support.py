@@ -4,8 +4,13 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import torch
+
+TESTS = Path(__file__).parent
+# For a child that imports from the tests.
+WITH_TESTS = f"{TESTS / 'site'}:{TESTS}"
 
 
 def python(code, **environ):

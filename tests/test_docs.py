@@ -11,7 +11,7 @@ import jobs
 import pytest
 import sweep
 from examples_in_docs import EXAMPLES, ROOT, blocks
-from support import python, run_python
+from support import TESTS, python, run_python
 from training import tiny
 
 from torch_torus import _C, _cli
@@ -67,7 +67,7 @@ def test_the_readme_trains_and_exports_with_the_step_of_the_docs(tmp_path):
 @pytest.fixture(scope="module")
 def passed(tmp_path_factory):
     """They change settings, so they have a process of their own."""
-    command = [*jobs.processes(1), jobs.TESTS / "examples_in_docs.py"]
+    command = [*jobs.processes(1), TESTS / "examples_in_docs.py"]
     settings = python("", TORUS_FALLBACK="error", XLA_FLAGS=sweep.QUICK_COMPILES)
     folder = tmp_path_factory.mktemp("docs")
     return subprocess.run(**settings | {"args": command}, cwd=folder, timeout=900, check=False)

@@ -14,6 +14,7 @@ import psutil
 import pytest
 import sweep
 from cloud.launching import AWKWARD, PLACES, dry_run, launch
+from support import TESTS, WITH_TESTS
 from training import tiny
 
 from torch_torus._launch import packing, tpu_vm
@@ -42,7 +43,7 @@ def code(tmp_path, monkeypatch):
     """The only gcloud on the path is the stand-in, and kubectl fails."""
     for name in "code", "bin":
         (tmp_path / name).mkdir()
-    stand_in = (tiny.TESTS / "cloud/gcloud.py").read_text()
+    stand_in = (TESTS / "cloud/gcloud.py").read_text()
     for name, text in {"gcloud": stand_in, "kubectl": "raise SystemExit(9)"}.items():
         (tmp_path / "bin" / name).write_text(f"#!{sys.executable}\n{text}")
         (tmp_path / "bin" / name).chmod(0o755)
@@ -65,7 +66,7 @@ def cloud(tmp_path, monkeypatch):
         "TPU_WORKER_HOSTNAMES": "127.0.0.1,127.0.0.1",
         "TPU_HOST_BOUNDS": "1,1,2",
         "TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1",
-        "PYTHONPATH": str(tiny.TESTS),
+        "PYTHONPATH": WITH_TESTS,
         "XLA_FLAGS": sweep.QUICK_COMPILES,
     }
     (tmp_path / "environ.json").write_text(json.dumps(os.environ | worker))

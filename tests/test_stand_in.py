@@ -8,7 +8,7 @@ import jobs
 import pytest
 from ranks import collectives
 from ranks import model as models
-from support import python, run_python, torus
+from support import TESTS, python, run_python, torus
 
 PRELUDE = """
 import os, subprocess, sys, warnings
@@ -180,7 +180,7 @@ def test_two_ranks_run_collectives_on_their_chips_and_train(kind, stand_in, tmp_
 
 def test_errors_and_modes_hold(stand_in):
     """`make test-stand-in` runs all of the engine's tests there."""
-    files = [jobs.TESTS / "test_modes.py", jobs.TESTS / "test_threads.py"]
+    files = [TESTS / "test_modes.py", TESTS / "test_threads.py"]
     command = python("import pytest, sys; sys.exit(pytest.main())", **stand_in)
     command["args"] += ["-q", "-p", "no:cacheprovider", *files]
     result = subprocess.run(**command, check=False)

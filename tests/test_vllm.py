@@ -3,16 +3,13 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
-from support import run_python
-
-TESTS = Path(__file__).parent
+from support import TESTS, WITH_TESTS, run_python
 
 
 def test_a_server_from_end_to_end():
     command = [sys.executable, "-m", "serving", "tests/serving/check_http.py"]
-    environ = os.environ | {"PYTHONPATH": str(TESTS)}
+    environ = os.environ | {"PYTHONPATH": WITH_TESTS}
     result = subprocess.run(command, cwd=TESTS.parent, env=environ, capture_output=True, text=True)
     assert "1 passed" in result.stdout and result.returncode == 0, result.stdout + result.stderr
 

@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from support import python
+from support import WITH_TESTS, python
 
 ROOT = Path(__file__).parents[1]
 MISSING = "libtpu is not installed"
@@ -36,7 +36,7 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "job.py").write_text(JOB)
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)
-    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT}/tests")
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{WITH_TESTS}")
 
 
 def run(code, *arguments, **environ):

@@ -8,7 +8,9 @@ from unittest import mock
 
 import torch
 from torch.testing._internal import common_methods_invocations as database
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
+from torch.testing._internal.opinfo import core
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_flatten, tree_map
 
@@ -21,6 +23,9 @@ from conformance.compare import (
     in_float64,
     tensors_in,
 )
+
+# It looks for a unittest case, of which there is none, and takes longer than most samples do.
+common_utils.extract_test_fn = core.extract_test_fn = lambda: None
 
 ENTRIES = {op.full_name: op for op in database.op_db}
 FULL_DTYPES = ["float32", "bfloat16", "int64", "bool"]

@@ -4,11 +4,11 @@ import json
 
 import pytest
 import torch
-from support import run_python
+from support import TESTS, run_python
 
 from training import tiny
 
-RECIPES = tiny.TESTS.parent / "recipes"
+RECIPES = TESTS.parent / "recipes"
 
 
 @pytest.fixture

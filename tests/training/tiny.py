@@ -4,14 +4,12 @@ import json
 import random
 import subprocess
 import sys
-from pathlib import Path
 
 import sweep
 import torch
 import transformers
-from support import python
+from support import WITH_TESTS, python
 
-TESTS = Path(__file__).parents[1]
 CONFIG = """
 output: run
 steps: 6
@@ -46,7 +44,7 @@ def write(folder):
 def start(folder, *arguments, before=(), **environ):
     """`torus`, with its output in `folder/log`."""
     settings = {"TORUS_FALLBACK": "error", "XLA_FLAGS": sweep.QUICK_COMPILES}
-    environ = python("", PYTHONPATH=TESTS, **settings | environ)["env"]
+    environ = python("", PYTHONPATH=WITH_TESTS, **settings | environ)["env"]
     with (folder / "log").open("w") as log:
         command = [*before, sys.executable, "-m", "torch_torus", *map(str, arguments)]
         return subprocess.Popen(command, cwd=folder, env=environ, stdout=log, stderr=log)

@@ -103,7 +103,7 @@ class TpuVm:
         raise RuntimeError("The connection is lost, and the job may go on. --logs follows it.")
 
     def logs(self) -> int:
-        """Follows the first worker. The job has ended well only once all have: one may be saving."""
+        """Follows the first worker, and then waits for the others, which may still be saving."""
         follow = 'tail -f --pid="$(cat pid)"'
         if status := self._await_end("0", f"{follow} -n +1 log", f"{follow} -n 0 log"):
             return status
